@@ -1,0 +1,20 @@
+"""The errors that dstrain tells in a few lines, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake in flags, config or data. The run ends with exit status 2."""
+
+
+class RunError(Exception):
+    """A fault with a known cause, such as a full disk. The run ends with exit status 1."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the closest of `choices`, or else lists them."""
+    known = sorted(choices)
+    if close := get_close_matches(word, known, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Known: {', '.join(known)}." if 0 < len(known) <= 25 else ""
