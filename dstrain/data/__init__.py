@@ -1,0 +1,11 @@
+"""Data sets, their order, decoding and augmentation. Nothing is imported here, to keep start-up short."""
+
+DATASETS: dict[str, str] = {
+    "image_folder": "dstrain.data.folder.ImageFolder",
+    "image_list": "dstrain.data.list_file.ImageList",
+    "webdataset": "dstrain.data.tar.WebDataset",
+    "packed": "dstrain.data.pack.Packed",
+    "fashion_mnist": "dstrain.data.small.FashionMnist",
+    "digits": "dstrain.data.small.Digits",
+    "synthetic_images": "dstrain.data.synthetic.SyntheticImages",
+}

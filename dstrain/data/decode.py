@@ -1,0 +1,68 @@
+"""Image files to upright RGB pixels."""
+
+import io
+import os
+
+import numpy as np
+import torch
+from torchcodec.decoders import decode_image, get_image_metadata
+
+from dstrain.errors import UserError
+
+IMAGE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".gif",
+    ".avif",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+)
+MAX_PIXELS = 2**27
+MAX_FILE_BYTES = 2**29
+
+# BMP, TIFF in both byte orders, and Netpbm, which torchcodec does not read.
+PILLOW_SIGNATURES = (b"BM", b"II*\0", b"MM\0*", b"P2", b"P3", b"P5", b"P6")
+
+
+def read_image(file: str, offset: int = 0, length: int | None = None) -> np.ndarray:
+    """The image in `file`, or in `length` bytes of it, as uint8 of shape (height, width, 3). Alpha is dropped."""
+    with open(file, "rb", buffering=0) as stream:
+        length = os.fstat(stream.fileno()).st_size if length is None else length
+        if not 0 < length <= MAX_FILE_BYTES:
+            raise UserError(
+                f"the file has {length:,} bytes; the limit is {MAX_FILE_BYTES:,}" if length else "empty file"
+            )
+        data = os.pread(stream.fileno(), length, offset)
+    if data.startswith(PILLOW_SIGNATURES):
+        return _decode_with_pillow(data)
+    encoded = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    metadata = get_image_metadata(encoded)
+    _check_pixels(metadata.width, metadata.height, metadata.num_frames)
+    image = decode_image(encoded).numpy()
+    return (image[0] if image.ndim == 4 else image).transpose(1, 2, 0)
+
+
+def _check_pixels(width: int, height: int, frames: int = 1) -> None:
+    if width * height * frames > MAX_PIXELS:
+        animation = f" in each of {frames} frames" if frames > 1 else ""
+        raise UserError(f"the image has {width}×{height} pixels{animation}; the limit is {MAX_PIXELS:,} in all")
+
+
+def _decode_with_pillow(data: bytes) -> np.ndarray:
+    from PIL import Image, ImageOps
+
+    opened = Image.open(io.BytesIO(data), formats=("BMP", "TIFF", "PPM"))
+    _check_pixels(*opened.size)
+    image = ImageOps.exif_transpose(opened)
+    if image.mode == "F" or (image.mode == "I" and opened.format != "PPM"):
+        raise UserError("its 32-bit samples have no fixed range; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
+        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+    return np.array(image.convert("RGB"))

@@ -1,0 +1,198 @@
+"""What all built-in image sets share: their settings, their classes, and the way from pixels to a batch."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from xxhash import xxh3_64
+
+from dstrain.data import crop
+from dstrain.data.augment import Augment, Share, View, ViewBatch, draw_erasure, draw_steps
+from dstrain.data.cache import PixelCache, cache_budget
+from dstrain.data.order import Draws
+from dstrain.errors import UserError, suggest
+
+PHOTO_DEFAULTS = {
+    "input_size": (3, 224, 224),
+    "mean": (0.485, 0.456, 0.406),
+    "std": (0.229, 0.224, 0.225),
+    "crop_pct": 0.875,
+    "crop_mode": "center",
+    "interpolation": "bicubic",
+}
+NO_AUGMENT = Augment()
+CACHE_PROBES = 8
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The settings in force: the user's, else the model's, else the data set's own."""
+
+    size: crop.Size
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    crop_pct: float
+    crop_mode: str
+    interpolation: str
+
+
+@dataclass(kw_only=True, eq=False)
+class ImageSet:
+    """Labelled images. A source sets `labels` and `classes`, and defines `decode` and `content_hash`."""
+
+    size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    mean: float | tuple[float, ...] | None = None
+    std: PositiveFloat | tuple[PositiveFloat, ...] | None = None
+    crop_pct: Share | None = None
+    crop_mode: Literal["center", "squash"] | None = None
+    interpolation: Literal["nearest", "bilinear", "bicubic"] | None = None
+    cache: bool | Literal["auto"] = "auto"
+    augment: Augment | None = None
+
+    in_memory: ClassVar[bool] = False  # small images, with nothing to decode
+
+    def set_up(self, labels: np.ndarray, classes: Sequence[str], native: Mapping[str, Any] | None = None) -> None:
+        """`native` is the input_size, mean and std of a set whose images all have one size."""
+        self.labels = labels
+        self.classes = list(classes)
+        self.native = native
+        self._cache: PixelCache | None = None
+        self.use_model_defaults({})
+
+    def decode(self, index: int) -> np.ndarray:
+        """The whole image as uint8, of shape (height, width, channels)."""
+        raise NotImplementedError
+
+    def content_hash(self) -> str:
+        """Changes when the samples or their order do."""
+        raise NotImplementedError
+
+    def name(self, index: int) -> str:
+        return f"sample {index}"
+
+    def location(self) -> dict[str, Path]:
+        """The parameters that say where the images lie. With them a pack finds its source again."""
+        return {}
+
+    def file_of(self, index: int) -> str | None:
+        return None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        """A finished image and its label, augmented as in evaluation with seed 0."""
+        images, labels = self.finish(self.collate([self.sample(index, Draws(0, "eval", index))]))
+        return images[0], int(labels[0])
+
+    def fingerprint(self) -> dict[str, str | int]:
+        classes = digest("\n".join(self.classes).encode())
+        labels = digest(self.labels.astype("<i8").tobytes())
+        return {"samples": len(self), "classes": classes, "labels": labels, "files": self.content_hash()}
+
+    def use_classes(self, names: Sequence[str]) -> None:
+        """Number the labels by `names`, the classes of the training set."""
+        numbers = {name: number for number, name in enumerate(names)}
+        renumbered = np.array([numbers.get(name, -1) for name in self.classes])[self.labels]
+        if (renumbered < 0).any():
+            index = int(renumbered.argmin())
+            name = self.classes[self.labels[index]]
+            raise UserError(f"{self.name(index)}: the training set has no class '{name}'. {suggest(name, names)}")
+        self.labels, self.classes = renumbered, list(names)
+
+    def use_model_defaults(self, cfg: Mapping[str, Any]) -> None:
+        """Take the settings that the user left open from a timm-style pretrained_cfg."""
+        model = {key: value for key, value in cfg.items() if value is not None}
+        if model.get("interpolation") not in ("nearest", "bilinear", "bicubic"):
+            model.pop("interpolation", None)
+        chosen: dict[str, Any] = {**PHOTO_DEFAULTS, **(self.native or {}), **model}
+        stored_channels, *size = (self.native or PHOTO_DEFAULTS)["input_size"]  # type: ignore[misc]
+        self.channels = 3 if chosen["input_size"][0] == 3 else stored_channels
+        if self.native is None or model.get("fixed_input_size"):
+            size = chosen["input_size"][1:]
+        if self.native is not None:  # a model's crop is meant for photographs
+            chosen["crop_pct"] = 1.0
+        size = self.size or size
+        self.preprocessing = Preprocessing(
+            size=(size, size) if isinstance(size, int) else (size[0], size[1]),
+            mean=self._per_channel("mean", chosen["mean"]),
+            std=self._per_channel("std", chosen["std"]),
+            crop_pct=self.crop_pct or min(chosen["crop_pct"], 1.0),
+            crop_mode=self.crop_mode or chosen["crop_mode"],
+            interpolation=self.interpolation or chosen["interpolation"],
+        )
+
+    def _per_channel(self, key: str, default: Sequence[float]) -> tuple[float, ...]:
+        given = getattr(self, key)
+        values = np.atleast_1d(default if given is None else given).tolist()
+        if given is not None and len(values) not in (1, 3):
+            raise UserError(f"'{key}' takes one number, or one for each of three channels; it has {len(values)}.")
+        return tuple(values) if len(values) == self.channels else (sum(values) / len(values),) * self.channels
+
+    def prepare(self, local_ranks: int) -> None:
+        """Set up what workers share. A loader calls this before it forks them."""
+        if self.augment and self.augment.rand_augment:
+            import torchvision  # noqa: F401  (now, and not in the middle of a step)
+        if self.in_memory or not self.cache or self._cache is not None:
+            return
+        budget = cache_budget(local_ranks)
+        if self.cache is True or self._decoded_bytes <= budget:
+            self._cache = PixelCache(len(self), budget)
+
+    @cached_property
+    def _decoded_bytes(self) -> float:
+        """An estimate for the whole set."""
+        sizes = []
+        for index in np.unique(np.linspace(0, len(self) - 1, CACHE_PROBES, dtype=int)):
+            with suppress(Exception):  # reported when its turn comes
+                sizes.append(self.decode(int(index)).size)
+        return len(self) * sum(sizes) / max(len(sizes), 1)
+
+    def pixels(self, index: int) -> np.ndarray:
+        if self._cache is None:
+            return self.decode(index)
+        if (image := self._cache.get(index)) is None:
+            image = self.decode(index)
+            self._cache.put(index, image)
+        return image
+
+    def view(self, image: np.ndarray, draws: Draws, side: int | None = None) -> View:
+        """One augmented view of `image`, `side` high if that is given. A second call draws another."""
+        settings, augment = self.preprocessing, self.augment or NO_AUGMENT
+        size = settings.size if side is None else (side, max(side * settings.size[1] // settings.size[0], 1))
+        if augment.crop_scale:
+            image = crop.random_crop(image, augment.crop_scale, augment.crop_ratio, draws)
+            image = crop.resize(image, size, settings.interpolation)
+        else:
+            squash = settings.crop_mode == "squash"
+            image = crop.resize_and_centre(image, size, settings.crop_pct, squash, settings.interpolation)
+        if augment.pad_crop:
+            image = crop.pad_and_crop(image, augment.pad_crop, draws)
+        return View(image, draw_steps(augment, draws), draw_erasure(augment, size, draws))
+
+    def sample(self, index: int, draws: Draws, side: int | None = None) -> tuple[View, int]:
+        return self.view(self.pixels(index), draws, side), int(self.labels[index])
+
+    def collate(self, samples: list[tuple[View, int]]) -> tuple[ViewBatch, torch.Tensor]:
+        return ViewBatch.of([view for view, _ in samples]), torch.tensor([label for _, label in samples])
+
+    def finish(self, batch: tuple[ViewBatch, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        views, labels = batch
+        mean, std = (_on_scale_of_255(v, labels.device) for v in (self.preprocessing.mean, self.preprocessing.std))
+        return views.finish(mean, std), labels
+
+
+@cache
+def _on_scale_of_255(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    """Cached, because making a tensor on a GPU waits for all work queued there."""
+    return torch.tensor(values, dtype=torch.float32, device=device) * 255
+
+
+def digest(data: bytes | np.ndarray) -> str:
+    return xxh3_64(data).hexdigest()  # type: ignore[arg-type]

@@ -1,0 +1,107 @@
+"""The names and labels of a set's files, held in a few arrays and remembered between runs.
+
+Arrays, unlike a million Python strings, are not copied into each worker as it reads them.
+"""
+
+import json
+import os
+import tempfile
+import time
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from dstrain.data.images import digest
+
+INDEX_VERSION = 1
+# A file changed this recently could change again with the same time stamp.
+SETTLE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Listing:
+    text: np.ndarray  # the names as bytes, each ended by a zero
+    ends: np.ndarray
+    labels: np.ndarray
+    places: np.ndarray  # a row per sample for sources that keep many in one file
+    classes: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        names: Iterable[str],
+        labels: Sequence[int] | np.ndarray,
+        classes: Iterable[str],
+        places: Sequence[Sequence[int]] | np.ndarray = (),
+    ) -> Self:
+        text = np.frombuffer(("\0".join(names) + "\0").encode(errors="surrogateescape"), np.uint8)
+        return cls(
+            text, np.flatnonzero(text == 0), np.array(labels, np.int32), np.array(places, np.int64), list(classes)
+        )
+
+    def name(self, index: int) -> str:
+        index = range(len(self.ends))[index]
+        start = self.ends[index - 1] + 1 if index else 0
+        return self.text[start : self.ends[index]].tobytes().decode(errors="surrogateescape")
+
+    def to_bytes(self, notes: object = None) -> bytes:
+        arrays = {"text": self.text, "ends": self.ends, "labels": self.labels, "places": self.places}
+        return save(arrays, {"classes": json.dumps(self.classes), "notes": json.dumps(notes)})
+
+    @classmethod
+    def read(cls, file: Path) -> tuple[Self, object]:
+        """The listing, and the notes that were stored with it."""
+        with safe_open(file, "numpy") as stored:
+            arrays = {key: stored.get_tensor(key) for key in ("text", "ends", "labels", "places")}
+            metadata = stored.metadata()
+        return cls(**arrays, classes=json.loads(metadata["classes"])), json.loads(metadata["notes"])
+
+
+def class_name(text: str) -> str:
+    """macOS spells accents with other code points than Linux and Windows do."""
+    return unicodedata.normalize("NFC", text)
+
+
+def is_stray(name: str) -> bool:
+    """Whether an editor, an archiver or a file server left this file or folder behind."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+def index_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "dstrain" / "index"
+
+
+def remembered(key: Sequence[object], scan: Callable[[], tuple[Listing, list[str]]]) -> Listing:
+    """The listing that `scan` makes, from the user's cache while the paths that it names are unchanged."""
+    file = index_folder() / f"{digest(ascii([INDEX_VERSION, *map(str, key)]).encode())}.safetensors"
+    with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
+        listing, stamps = Listing.read(file)
+        if isinstance(stamps, dict) and stamps == _stamps(stamps):
+            return listing
+    settled = (time.time() - SETTLE_SECONDS) * 1e9
+    listing, watched = scan()
+    with suppress(OSError):  # a read-only home only costs the next start a scan
+        stamps = _stamps(watched)
+        if all(modified < settled for _, modified, _ in stamps.values()):
+            _replace(file, listing.to_bytes(stamps))
+    return listing
+
+
+def _stamps(paths: Iterable[str]) -> dict[str, list[int]]:
+    return {path: [(stat := os.stat(path)).st_size, stat.st_mtime_ns, stat.st_ctime_ns] for path in paths}
+
+
+def _replace(file: Path, content: bytes) -> None:
+    """Several ranks may write at once; each renames a whole file into place."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+        draft = Path(folder, file.name)
+        draft.write_bytes(content)
+        draft.replace(file)

@@ -1,0 +1,196 @@
+"""The training and evaluation loaders: which samples each rank reads, and when."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from dstrain.data.images import ImageSet
+from dstrain.data.order import Draws, shuffled
+from dstrain.data.reading import Source, UserSet, read_batch
+from dstrain.data.transfer import HostBatch, concrete
+from dstrain.data.workers import WorkerPool
+from dstrain.errors import UserError
+
+MAX_AUTO_WORKERS = 16
+CPU_CORES_PER_WORKER = 8
+
+
+@dataclass(frozen=True)
+class BatchLayout:
+    rank: int
+    world_size: int
+    global_batch_size: int
+    micro_batch_size: int
+
+    @property
+    def accumulation(self) -> int:
+        return self.global_batch_size // (self.world_size * self.micro_batch_size)
+
+
+@dataclass(frozen=True)
+class Update:
+    micro_batches: Sequence[Any]
+    unreadable: list[str]
+
+
+@dataclass(frozen=True)
+class EvalBatch:
+    batch: Any
+    counts: bool
+    unreadable: list[str]
+
+
+def fingerprint(dataset: Any) -> dict[str, str | int]:
+    """What a checkpoint stores to tell whether the data set has changed."""
+    return dataset.fingerprint() if isinstance(dataset, ImageSet) else {"samples": len(_source_of(dataset))}
+
+
+def auto_workers(dataset: Any, device: torch.device, local_ranks: int) -> int:
+    cores = len(os.sched_getaffinity(0)) // local_ranks
+    if device.type == "cpu":  # workers take their cores from the model
+        in_memory = isinstance(dataset, ImageSet) and dataset.in_memory
+        return 0 if in_memory else min(cores // CPU_CORES_PER_WORKER, MAX_AUTO_WORKERS)
+    return min(max(cores - 1, 1), 2 if isinstance(dataset, ImageSet) and dataset.in_memory else MAX_AUTO_WORKERS)
+
+
+class _Job(NamedTuple):
+    """One batch to read."""
+
+    epoch: int | Literal["eval"]
+    positions: range
+    shuffle: bool = False
+    side: int | None = None
+
+
+def _source_of(dataset: Any) -> Source:
+    return dataset if isinstance(dataset, ImageSet) else UserSet(dataset)
+
+
+def _read(source: Source, seed: int, job: _Job) -> HostBatch:
+    indices = shuffled(job.positions, len(source), seed, int(job.epoch)) if job.shuffle else job.positions
+    picks = [(index, Draws(seed, job.epoch, at)) for index, at in zip(indices, job.positions, strict=True)]
+    return read_batch(source, picks, replace=job.epoch != "eval", side=job.side)
+
+
+class _Loader:
+    def __init__(
+        self, source: Source, seed: int, device: torch.device, num_workers: int | Literal["auto"], local_ranks: int
+    ) -> None:
+        self._source = source
+        self._device = concrete(device)
+        self.num_workers = auto_workers(source, self._device, local_ranks) if num_workers == "auto" else num_workers
+        if isinstance(source, ImageSet):
+            source.prepare(local_ranks)
+        self._pool = WorkerPool(partial(_read, source, seed), self.num_workers, self._device)
+
+    def _finished(self, host: HostBatch, following: HostBatch | None) -> Any:
+        batch = host.to(self._device)
+        if following is not None:
+            following.start_upload(self._device)
+        return self._source.finish(batch)
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+class _MicroBatches(Sequence[Any]):
+    """Moves and finishes a micro-batch each time it is asked for, so that the device holds only the one in use."""
+
+    def __init__(self, makers: list[Callable[[], Any]]) -> None:
+        self._makers = makers
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return _MicroBatches(self._makers[index]) if isinstance(index, slice) else self._makers[index]()
+
+    def __iter__(self) -> Iterator[Any]:
+        return (make() for make in self._makers)
+
+
+class TrainLoader(_Loader):
+    """This rank's part of each update. `image_size(update)` is the side of that update's images."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        layout: BatchLayout,
+        *,
+        seed: int,
+        device: torch.device,
+        num_workers: int | Literal["auto"],
+        local_ranks: int = 1,
+        shuffle: bool = True,
+        image_size: Callable[[int], int] | None = None,
+    ) -> None:
+        source = _source_of(dataset)
+        self.steps_per_epoch = len(source) // layout.global_batch_size
+        if self.steps_per_epoch == 0:
+            raise UserError(
+                f"The training set has {len(source)} samples, fewer than one batch of {layout.global_batch_size}. "
+                "Lower dataloader.global_batch_size."
+            )
+        if image_size is not None and not isinstance(source, ImageSet):
+            raise UserError(f"Progressive resizing needs a built-in image data set, not {type(dataset).__name__}.")
+        self._layout, self._shuffle, self._image_size = layout, shuffle, image_size
+        super().__init__(source, seed, device, num_workers, local_ranks)
+
+    def updates(self, start: int, stop: int) -> Iterator[Update]:
+        """Updates `start` to `stop - 1`, counted from 0 across epochs."""
+        accumulation = self._layout.accumulation
+        jobs = (job for update in range(start, stop) for job in self._jobs(update))
+        results = self._pool.map(jobs, spare=accumulation + 1)
+        while pairs := list(islice(results, accumulation)):
+            hosts = [host for host, _ in pairs]
+            following = [*hosts[1:], pairs[-1][1]]
+            makers: list[Callable[[], Any]] = [
+                partial(self._finished, *pair) for pair in zip(hosts, following, strict=True)
+            ]
+            yield Update(_MicroBatches(makers), [line for host in hosts for line in host.unreadable])
+
+    def _jobs(self, update: int) -> Iterator[_Job]:
+        layout = self._layout
+        epoch, step = divmod(update, self.steps_per_epoch)
+        share = layout.global_batch_size // layout.world_size
+        first = step * layout.global_batch_size + layout.rank * share
+        side = self._image_size(update) if self._image_size else None
+        for start in range(first, first + share, layout.micro_batch_size):
+            yield _Job(epoch, range(start, start + layout.micro_batch_size), self._shuffle, side)
+
+
+class EvalLoader(_Loader):
+    """Each sample once over all ranks, in the same number of batches on every rank."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        rank: int,
+        world_size: int,
+        batch_size: int,
+        device: torch.device,
+        num_workers: int | Literal["auto"],
+        local_ranks: int = 1,
+        seed: int = 0,
+    ) -> None:
+        source = _source_of(dataset)
+        if len(source) == 0:
+            raise UserError("The evaluation set is empty.")
+        mine = range(rank * len(source) // world_size, (rank + 1) * len(source) // world_size)
+        steps = math.ceil(len(source) / (world_size * batch_size))
+        self._jobs = [_Job("eval", mine[step * batch_size : (step + 1) * batch_size]) for step in range(steps)]
+        super().__init__(source, seed, device, num_workers, local_ranks)
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __iter__(self) -> Iterator[EvalBatch]:
+        for host, following in self._pool.map(self._jobs):
+            yield EvalBatch(self._finished(host, following), host.counts, host.unreadable)

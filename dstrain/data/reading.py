@@ -1,0 +1,111 @@
+"""Reading one batch from any data set, and what happens when a sample cannot be read."""
+
+import random
+import sysconfig
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, default_collate
+
+from dstrain.data.images import ImageSet
+from dstrain.data.order import Draws
+from dstrain.data.transfer import HostBatch
+from dstrain.errors import UserError
+
+MAX_REPLACEMENTS = 20
+LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent))
+
+
+class UserSet:
+    """Gives a user's map-style data set the methods by which the loaders read an ImageSet."""
+
+    def __init__(self, dataset: Any) -> None:
+        if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, m) for m in ("__len__", "__getitem__")):
+            raise UserError(f"The data set {type(dataset).__name__} must be map-style, with __len__ and __getitem__.")
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def name(self, index: int) -> str:
+        return f"sample {index}"
+
+    def sample(self, index: int, draws: Draws, side: int | None = None) -> Any:
+        torch.default_generator.manual_seed(draws.below(2**63))
+        np.random.seed(draws.below(2**32))
+        random.seed(draws.below(2**63))
+        return self.dataset[index]
+
+    def collate(self, samples: list[Any]) -> Any:
+        try:
+            return getattr(self.dataset, "collate", default_collate)(samples)
+        except Exception as error:
+            raise UserError(
+                f"Samples of {type(self.dataset).__name__} could not be put into one batch: {cause_of(error)}\n"
+                "Samples of unequal shapes need a method collate(samples) on the data set that pads them."
+            ) from error
+
+    def finish(self, batch: Any) -> Any:
+        return batch
+
+
+Source = ImageSet | UserSet
+
+
+def cause_of(error: Exception) -> str:
+    """One line on `error`, with the last place in the user's own code that it passed."""
+    message = " ".join(str(error).split())
+    cause = message if isinstance(error, UserError) else f"{type(error).__name__}: {message}"
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith((*LIBRARY_FOLDERS, "<"))]
+    own = own or [frame for frame in frames if frame.name == "__getitem__"]
+    return f"{cause} (at {own[-1].filename}:{own[-1].lineno})" if own else cause
+
+
+def read_batch(source: Source, picks: Sequence[tuple[int, Draws]], *, replace: bool, side: int | None) -> HostBatch:
+    """The samples `picks` as one batch. Unreadable ones are named, and replaced or left out.
+
+    If no sample is left, the batch holds a filler and does not count.
+    """
+    samples, unreadable = [], []
+    with _global_generators_kept() if isinstance(source, UserSet) else nullcontext():
+        for index, draws in picks:
+            try:
+                samples.append(source.sample(index, draws, side))
+            except Exception as error:
+                unreadable.append(f"{source.name(index)}: {cause_of(error)}")
+                if replace:
+                    samples.append(_replacement(source, index, draws, side))
+        batch = source.collate(samples or [_replacement(source, 0, Draws("filler"), side)])
+    return HostBatch(batch, unreadable, counts=bool(samples))
+
+
+def _replacement(source: Source, index: int, draws: Draws, side: int | None) -> Any:
+    """A readable sample, if possible not `index`."""
+    count = len(source)
+    others = [(index + 1 + draws.below(count - 1)) % count for _ in range(MAX_REPLACEMENTS)]
+    if count <= MAX_REPLACEMENTS:  # few enough to try them all
+        others = [(others[0] + step) % count for step in range(count)]
+    for other in others:
+        try:
+            return source.sample(other, draws, side)
+        except Exception as error:
+            failure = f"{source.name(other)}: {cause_of(error)}"
+    raise UserError(f"The data set cannot be read: {len(others)} samples in a row failed. The last was\n  {failure}")
+
+
+@contextmanager
+def _global_generators_kept() -> Iterator[None]:
+    """Without workers, samples are seeded in the process whose generators the model draws from."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])

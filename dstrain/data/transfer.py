@@ -1,0 +1,68 @@
+"""Moving batches to the device, on CUDA ahead of their use and on a side stream."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import cache
+from typing import Any
+
+import torch
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """`value` with `function` applied to the tensors in its lists, tuples, mappings and dataclasses."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping):
+        mapping = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        mapping.update({key: map_tensors(function, item) for key, item in value.items()})
+        return mapping
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, map_tensors(function, getattr(value, field.name)))
+        return record
+    return value
+
+
+def concrete(device: torch.device | str) -> torch.device:
+    """`device` with its index, which other threads cannot take from this thread's current device."""
+    device = torch.device(device)
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@dataclasses.dataclass
+class HostBatch:
+    """A batch in main memory, and a copy of it that may be on its way to the GPU."""
+
+    batch: Any
+    unreadable: list[str]
+    counts: bool = True
+    _uploaded: Any = None
+
+    def start_upload(self, device: torch.device) -> None:
+        if device.type == "cuda" and self._uploaded is None:
+            with torch.cuda.stream(_side_stream(device)):
+                self._uploaded = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), self.batch)
+
+    def to(self, device: torch.device) -> Any:
+        """The batch on `device`. Only the caller keeps it there."""
+        if device.type != "cuda":
+            return map_tensors(lambda tensor: tensor.to(device), self.batch)
+        self.start_upload(device)
+        batch, self._uploaded = self._uploaded, None
+        stream = torch.cuda.current_stream(device)
+        stream.wait_stream(_side_stream(device))
+        # Or the allocator would give their memory to the next upload while the step still reads it.
+        map_tensors(lambda tensor: tensor.record_stream(stream), batch)
+        return batch
