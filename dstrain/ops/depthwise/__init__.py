@@ -1,0 +1,10 @@
+"""Depth-wise convolution with large kernels.
+
+`direct`, `strips`, `spectral` and `toeplitz` are exact methods, `choice` picks one from the shape, `function` ties them
+into autograd, and `layer` puts the result into models.
+"""
+
+from dstrain.ops.depthwise.function import depthwise_conv2d
+from dstrain.ops.depthwise.layer import accelerate_depthwise
+
+__all__ = ["accelerate_depthwise", "depthwise_conv2d"]

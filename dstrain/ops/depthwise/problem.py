@@ -1,0 +1,73 @@
+"""What the methods are told about a convolution, and what they answer about its cost."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+# A CPU works through pieces that stay in its cache. A GPU's pieces only bound the temporary memory.
+PIECE_ELEMENTS = {"cpu": 2**21, "cuda": 2**26}
+
+
+class Problem(NamedTuple):
+    """All that the choice of a method may depend on."""
+
+    batch: int
+    channels: int
+    height: int
+    width: int
+    kernel_height: int
+    kernel_width: int
+    dtype: torch.dtype
+    device: str
+
+    @classmethod
+    def of(cls, x: Tensor, kernel_height: int, kernel_width: int) -> Self:
+        """Counts only the taps that can reach the map: the others meet nothing but padding."""
+        batch, channels, height, width = x.shape
+        reach = min(kernel_height, 2 * height - 1), min(kernel_width, 2 * width - 1)
+        return cls(batch, channels, height, width, *reach, x.dtype, x.device.type)
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
+    @property
+    def elements(self) -> int:
+        return self.batch * self.channels * self.pixels
+
+    @property
+    def taps(self) -> int:
+        return self.elements * self.kernel_height * self.kernel_width
+
+    @property
+    def radius(self) -> tuple[int, int]:
+        return self.kernel_height // 2, self.kernel_width // 2
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        """Half precision pays only on tensor cores."""
+        return self.dtype if self.device == "cuda" else torch.promote_types(self.dtype, torch.float32)
+
+    def pieces(self, count: int, elements_each: int) -> list[slice]:
+        """Cuts `count` samples or channels into runs of a size that suits the device."""
+        step = max(1, PIECE_ELEMENTS[self.device] // elements_each)
+        return [slice(start, start + step) for start in range(0, count, step)]
+
+
+class Work(NamedTuple):
+    """What one pass of a method takes."""
+
+    calls: float = 0  # to PyTorch operators
+    moved: float = 0  # elements written by copies, element-wise operators and matrix products
+    products: float = 0  # multiply-adds in matrix products
+    taps: float = 0  # multiply-adds in PyTorch's convolutions
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return x.stride(1) < x.stride(3)
+
+
+def empty_output(x: Tensor) -> Tensor:
+    layout = torch.channels_last if is_channels_last(x) else torch.contiguous_format
+    return torch.empty_like(x, memory_format=layout)
