@@ -1,6 +1,6 @@
 """The errors that dstrain tells in a few lines, without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -12,9 +12,18 @@ class RunError(Exception):
     """A fault with a known cause, such as a full disk. The run ends with exit status 1."""
 
 
+class StopRequestedError(Exception):
+    """A signal came. Every rank raises this at the same point."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the closest of `choices`, or else lists them."""
     known = sorted(choices)
     if close := get_close_matches(word, known, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Known: {', '.join(known)}." if 0 < len(known) <= 25 else ""
+
+
+def name_some(names: Sequence[str], most: int = 4) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

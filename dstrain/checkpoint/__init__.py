@@ -1,0 +1,1 @@
+"""The checkpoint format, atomic saving, and the loading of weights."""

@@ -1,0 +1,1 @@
+"""The only code that imports DeepSpeed: its config, precision, and sharded state by name."""

@@ -1,0 +1,1 @@
+"""The one training loop, with evaluation, optimizers and schedules."""

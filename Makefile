@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test install check
+
+demo: .venv/.core
+	$(BIN)/deepspeed --quiet dstrain/train_net.py --config_file model_configs/demo/classification.yaml --timestamp
+
+test: .venv/.all
+	$(BIN)/pytest
+
+install: .venv/.all
+
+check: .venv/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.all: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[s3,bench,dev]'
+	touch $@ .venv/.core

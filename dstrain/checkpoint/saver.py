@@ -1,0 +1,196 @@
+"""Saving in the background. Training waits only while its state is copied into a bounded set of blocks."""
+
+import queue
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from dstrain.checkpoint.location import Location
+from dstrain.checkpoint.manifest import MANIFEST, Manifest, Piece, Shard, TensorInfo, checksum
+from dstrain.checkpoint.shelf import Shelf
+from dstrain.checkpoint.tensor_file import Entry, as_bytes, dtype_code, header, in_file_order
+from dstrain.errors import RunError
+from dstrain.ops import ranks
+
+BLOCK_BYTES = 256 * 2**20
+# A reader that needs part of a piece reads all of it, for the checksum.
+PIECE_BYTES = 32 * 2**20
+_SMALLEST_BLOCK = 4096
+_SAVING = "saving"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """This rank's live memory for the elements of a flattened tensor from `start` on."""
+
+    name: str
+    shape: Sequence[int]
+    start: int
+    values: torch.Tensor
+    replicated: bool = False
+    """Every rank holds these same elements, so each writes only a share."""
+
+
+@dataclass
+class _Block:
+    memory: torch.Tensor
+    used: int = 0
+    contents: dict[Entry, tuple[str, int, torch.Tensor]] = field(default_factory=dict)
+
+
+@dataclass
+class _Save:
+    step: int
+    folder: Location
+    token: str
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    shards: dict[str, Shard] = field(default_factory=dict)
+    error: str | None = None
+
+
+class Saver:
+    def __init__(self, shelf: Shelf, buffer_bytes: int, *, pin: bool = False, tick: Callable[[], None]) -> None:
+        self.shelf = shelf
+        self._tick = tick
+        self._pin = pin
+        self._block_bytes = max(min(BLOCK_BYTES, buffer_bytes // 2), _SMALLEST_BLOCK)
+        self._unallocated = max(buffer_bytes // self._block_bytes, 1)
+        self._free: queue.LifoQueue[torch.Tensor] = queue.LifoQueue()
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        if ranks.world_size() > 1:
+            ranks.host_group(_SAVING)
+
+    def save(
+        self,
+        step: int,
+        slots: Iterable[Slot],
+        state: dict[str, Any],
+        aliases: dict[str, str],
+        *,
+        before_commit: Callable[[], None] = lambda: None,
+        after_commit: Callable[[], None] = lambda: None,
+    ) -> None:
+        """All ranks call this. The two callbacks run on rank 0, in the background."""
+        self.finish()
+        # Shards carry a token, so that those of a second save of this step cannot replace the first's.
+        draft, token = ranks.from_first((self.shelf.draft(step).name, uuid.uuid4().hex[:8]))
+        save = _Save(step, self.shelf.root / draft, token)
+        for block in self._fill_blocks(save, slots):
+            self._writer.submit(self._write, save, block)
+        self._pending = self._writer.submit(self._commit, save, state, aliases, before_commit, after_commit)
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed."""
+        if self._pending and self._pending.done():
+            self.finish()
+
+    def finish(self) -> None:
+        if self._pending:
+            self._pending.result()
+            self._pending = None
+
+    def linger(self, seconds: float) -> None:
+        """Give a save in flight some time to complete."""
+        wait([pending] if (pending := self._pending) else [], seconds)
+
+    def close(self) -> None:
+        self._writer.shutdown(wait=False)
+
+    def _fill_blocks(self, save: _Save, slots: Iterable[Slot]) -> Iterator[_Block]:
+        block = self._take_block()
+        for slot in slots:
+            dtype = slot.values.dtype
+            save.tensors[slot.name] = TensorInfo(shape=list(slot.shape), dtype=dtype_code(dtype))
+            for start, values in _own_pieces(slot, min(PIECE_BYTES, self._block_bytes) // dtype.itemsize):
+                if block.used + values.nbytes > len(block.memory):
+                    yield block
+                    block = self._take_block()
+                copy = block.memory[block.used : block.used + values.nbytes].view(dtype).copy_(values)
+                block.contents[Entry(f"{slot.name}@{start}", dtype, (len(values),))] = (slot.name, start, copy)
+                block.used += values.nbytes + -values.nbytes % 64
+        yield block
+
+    def _take_block(self) -> _Block:
+        self._tick()
+        if self._free.empty() and self._unallocated:
+            self._unallocated -= 1
+            return _Block(torch.empty(self._block_bytes, dtype=torch.uint8, pin_memory=self._pin))
+        return _Block(self._free.get())
+
+    def _write(self, save: _Save, block: _Block) -> None:
+        try:
+            if not save.error:
+                name = f"rank{ranks.rank()}-{len(save.shards)}-{save.token}.safetensors"
+                save.shards[name] = _write_shard(save.folder / name, block)
+        except Exception as error:
+            save.error = f"rank {ranks.rank()}: {_cause(error)}"
+        finally:
+            self._tick()
+            self._free.put(block.memory)
+
+    def _commit(
+        self,
+        save: _Save,
+        state: dict[str, Any],
+        aliases: dict[str, str],
+        before_commit: Callable[[], None],
+        after_commit: Callable[[], None],
+    ) -> None:
+        everyone = ranks.gather_on_first((save.error, save.tensors, save.shards), _SAVING)
+        problem = next((error for error, _, _ in everyone if error), None)
+        verdict = None
+        if ranks.rank() == 0:
+            tensors = {name: info for _, infos, _ in everyone for name, info in infos.items()}
+            shards = {name: shard for _, _, files in everyone for name, shard in files.items()}
+            manifest = Manifest(step=save.step, state=state, aliases=aliases, tensors=tensors, shards=shards)
+            if problem := problem or _attempt(before_commit, lambda: self.shelf.commit(save.folder, manifest)):
+                verdict = f"Saving {self.shelf.folder(save.step)} failed ({problem}). Earlier checkpoints are intact."
+                with suppress(Exception):
+                    if not (save.folder / MANIFEST).exists():
+                        save.folder.remove()
+            elif problem := _attempt(after_commit):
+                verdict = f"{self.shelf.folder(save.step)} is saved, but writing the weights failed ({problem})."
+        if verdict := ranks.from_first(verdict, _SAVING):
+            raise RunError(verdict)
+
+
+def _own_pieces(slot: Slot, longest: int) -> Iterator[tuple[int, torch.Tensor]]:
+    low, high = 0, len(slot.values)
+    if slot.replicated:
+        share = max(-(-high // ranks.world_size()), 2**16)  # small tensors stay in one piece
+        low, high = ranks.rank() * share, min((ranks.rank() + 1) * share, high)
+    for begin in range(low, high, longest):
+        yield slot.start + begin, slot.values[begin : min(begin + longest, high)]
+
+
+def _write_shard(file: Location, block: _Block) -> Shard:
+    entries = in_file_order(block.contents)
+    head = header(entries, {})
+    chunks: list[bytes | memoryview] = [head]
+    pieces, offset = [], len(head)
+    for entry in entries:
+        name, start, values = block.contents[entry]
+        chunks.append(as_bytes(values))
+        pieces.append(Piece(name, start, start + len(values), offset, checksum(chunks[-1])))
+        offset += entry.size
+    file.write(chunks)
+    return Shard(size=offset, header_size=len(head), header_checksum=checksum(head), pieces=pieces)
+
+
+def _attempt(*actions: Callable[[], None]) -> str | None:
+    try:
+        for action in actions:
+            action()
+    except Exception as error:
+        return _cause(error)
+    return None
+
+
+def _cause(error: Exception) -> str:
+    return str(error) or type(error).__name__

@@ -1,0 +1,61 @@
+"""The parts of a safetensors file. The library writes only tensors that are all in memory, and only to a disk."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+DTYPES = {code: dtype for dtype, code in _CODES.items()}
+
+
+def dtype_code(dtype: torch.dtype) -> str:
+    return _CODES[dtype]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    dtype: torch.dtype
+    shape: Sequence[int]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def in_file_order(entries: Iterable[Entry]) -> list[Entry]:
+    """Wider types come first, which aligns every tensor with no padding."""
+    return sorted(entries, key=lambda entry: -entry.dtype.itemsize)
+
+
+def header(entries: Sequence[Entry], metadata: dict[str, str]) -> bytes:
+    table: dict[str, object] = {"__metadata__": {"format": "pt"} | metadata}
+    offset = 0
+    for entry in entries:
+        span = [offset, offset := offset + entry.size]
+        table[entry.name] = {"dtype": dtype_code(entry.dtype), "shape": list(entry.shape), "data_offsets": span}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def as_bytes(flat: torch.Tensor) -> memoryview:
+    """The memory of a one-dimensional CPU tensor."""
+    return flat.view(torch.uint8).numpy().data

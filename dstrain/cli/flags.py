@@ -1,0 +1,43 @@
+"""Flags and overrides, mixed in any order."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from dstrain.errors import UserError, suggest
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, usage: str | None = None) -> None:
+        super().__init__(f"dstrain {command}", usage, description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
+
+    def parse_with_overrides(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, list[tuple[str, Any]]]:
+        """Besides flags, `dotted.key value` and `dotted.key=value`, with values read as YAML."""
+        flags, rest = self.parse_known_args(arguments)
+        overrides, words = [], iter(rest)
+        for word in words:
+            key, has_value, text = word.partition("=")
+            if key.startswith("-"):
+                hint = f"Write it as {key.lstrip('-')}." if "." in key else suggest(key, self._option_string_actions)
+                raise UserError(f"there is no flag {key}. {hint}")
+            if not has_value and (text := next(words, None)) is None:  # type: ignore[assignment]
+                hint = f" Did you mean --config_file {key}?" if key.endswith((".yaml", ".yml")) else ""
+                raise UserError(f"the override {key} has no value.{hint}")
+            overrides.append((key, _value(key, text)))
+        return flags, overrides
+
+
+def _value(key: str, text: str) -> Any:
+    """Only a list, a mapping or a quoted string is YAML in full: a path may well hold a colon, a # or a *."""
+    from dstrain.config.yaml_text import parse_plain, parse_yaml
+
+    return parse_yaml(text, key) if text.startswith(("[", "{", "'", '"')) else parse_plain(text)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"should be a positive whole number, not '{text}'")
+    return int(text)

@@ -1,0 +1,135 @@
+"""The typed form of a config file."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+_NUMBER = BeforeValidator(_refuse_bool)
+Count = Annotated[int, Field(gt=0), _NUMBER]
+Natural = Annotated[int, Field(ge=0), _NUMBER]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _NUMBER]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER]
+Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
+Patterns = Annotated[list[str], BeforeValidator(_listed)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Component(Section):
+    """A built-in name or an import path, with its keyword arguments."""
+
+    target: str
+    params: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"target": value}
+        if isinstance(value, dict) and value.get("params", {}) is None:
+            return value | {"params": {}}
+        return value
+
+
+class Rule(Section):
+    """Rate and decay for some parameters. For each setting, the first rule that gives it wins."""
+
+    match: Patterns = ["*"]
+    """Shell-style patterns for parameter or module names."""
+    max_ndim: Natural | None = None
+    """Only tensors with at most this many dimensions: 1 selects biases and norm layers."""
+    lr_scale: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+    trust_ratio: bool | None = None
+    """False exempts the parameters from the scaling of LARS and LAMB."""
+
+
+class Optimizer(Component):
+    rules: list[Rule] = []
+    layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Each layer below the top one gets this factor of the rate of the layer above it."""
+
+
+class Optimization(Section):
+    """How one part of a task is updated."""
+
+    optimizer: Optimizer = Optimizer(target="adamw")
+    scheduler: Component = Component(target="constant")
+    clip_grad_norm: NonNegative | None = None
+    freeze: Patterns = []
+    """Patterns for parameters or modules that do not learn."""
+
+
+class Ema(Section):
+    decay: Fraction = 0.9999
+
+
+class Solver(Optimization):
+    max_epochs: Count | None = None
+    max_iterations: Count | None = None
+    parts: dict[str, Optimization] = {}
+    """The further optimizers of a task that has several, such as a discriminator's."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    ema: Ema | None = None
+    activation_checkpointing: Annotated[Literal["none", "full"], BeforeValidator(lambda v: v or "none")] = "none"
+    sync_bn: bool = False
+    precise_bn_samples: Count | None = None
+    """Recompute BatchNorm's statistics from this many training samples before each evaluation."""
+    compile: bool = False
+    deterministic: bool = False
+    """Use only repeatable GPU kernels, which a bit-for-bit resume on a GPU needs."""
+    eval_epochs: Count = 1
+    eval_iterations: Count | None = None
+    best_metric: str | None = None
+    preview_iterations: Count = 1000
+    save_iterations: Count | None = None
+    keep_checkpoints: Count = 3
+    save_buffer: ByteSize | None = None
+    """Host memory per rank that holds a checkpoint while it is written."""
+    max_skipped_updates: Count = 25
+    """The run stops after this many updates in a row with a non-finite loss or gradient."""
+    stall_timeout: Positive = 900
+    """Seconds without progress on any rank after which the job ends."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.max_epochs and self.max_iterations:
+            raise ValueError("give max_epochs or max_iterations, not both")
+        return self
+
+
+class Dataloader(Section):
+    train: Component | None = None
+    val: Component | None = None
+    global_batch_size: Count | None = None
+    """Samples per update, over all ranks."""
+    micro_batch_size: Count | Literal["auto"] = "auto"
+    """Samples per rank and pass."""
+    eval_batch_size: Count | None = None
+    num_workers: Natural | Literal["auto"] = "auto"
+    shuffle: bool = True
+    progressive_sizes: list[Count] = []
+    """Sides of the training images, each used for an equal share of the run."""
+    max_unreadable_share: Fraction = 0.05
+
+
+class Config(Section):
+    seed: Annotated[Natural, Field(lt=2**32)] = 0
+    task: Component = Component(target="classification")
+    model: Component
+    dataloader: Dataloader
+    solver: Solver = Solver()
+    deepspeed: str | dict[str, Any] = "auto"

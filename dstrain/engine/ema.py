@@ -1,0 +1,64 @@
+"""An exponential moving average of the weights, in fp32 and sharded like the optimizer's state."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dstrain.engine.buffers import Buffers, copy_all
+from dstrain.engine.learner import Learner
+from dstrain.errors import StopRequestedError
+
+
+class Ema:
+    def __init__(self, learner: Learner, buffers: Buffers, decay: float) -> None:
+        self.learner, self.decay = learner, decay
+        self.weights: dict[Tensor, Tensor] = {}
+        """The average for each master tensor."""
+        self.buffers: list[Tensor] = []
+        self._live_buffers = buffers.current
+        self.reset()
+        # Only during the optimizer's step is a partition sure to be in memory rather than on NVMe.
+        learner.optimizer.register_step_post_hook(self._follow_weights)
+
+    def reset(self) -> None:
+        self.weights = {p.master: p.master.detach().clone() for p in self.learner.partitions.opened(write=False)}
+        self.buffers = [buffer.clone() for buffer in self._live_buffers()]
+
+    @torch.no_grad()
+    def follow_buffers(self) -> None:
+        pairs = list(zip(self.buffers, self._live_buffers(), strict=True))
+        self._move([pair for pair in pairs if pair[0].is_floating_point()])
+        counters = [pair for pair in pairs if not pair[0].is_floating_point()]
+        copy_all([average for average, _ in counters], [live for _, live in counters])
+
+    @contextmanager
+    def in_place_of_weights(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        except StopRequestedError:  # after any other error the ranks are out of step, and a swap would hang
+            self._swap()
+            raise
+        self._swap()
+
+    @torch.no_grad()
+    def _follow_weights(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        self._move([(self.weights[master], master) for group in optimizer.param_groups for master in group["params"]])
+
+    def _move(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        if pairs:
+            torch._foreach_lerp_([average for average, _ in pairs], [live for _, live in pairs], 1 - self.decay)
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        def pairs() -> Iterator[tuple[Tensor, Tensor]]:
+            yield from ((self.weights[p.master], p.master) for p in self.learner.partitions.opened(write=True))
+            yield from zip(self.buffers, self._live_buffers(), strict=True)
+
+        for average, live in pairs():
+            kept = live.clone()
+            live.copy_(average)
+            average.copy_(kept)

@@ -1,0 +1,196 @@
+"""How a run is laid over the hardware, and the JSON that tells DeepSpeed so."""
+
+import copy
+import logging
+import tempfile
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import nn
+
+from dstrain.config.loading import read_deepspeed_json
+from dstrain.config.problems import describe
+from dstrain.config.schema import Config
+from dstrain.engine.precision import LossScale, Precision, best_precision, require_hardware
+from dstrain.engine.user_json import UserJson, given
+from dstrain.errors import UserError
+from dstrain.ops import ranks
+
+log = logging.getLogger(__name__)
+
+# dstrain does these jobs itself, so that they work alike on every stage.
+_TAKEN_OVER = ("optimizer", "scheduler", "torch_autocast", "fp16", "bf16", "bfloat16", "steps_per_print")
+_SET_HERE = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+# With these, the weights would no longer be plain fp32 shards that can be stored by name.
+_UNSUPPORTED = (
+    "tensor_parallel",
+    "expert_parallel",
+    "sequence_parallel_size",
+    "zero_optimization.zenflow",
+    "zero_optimization.zero_quantized_nontrainable_weights",
+    "zero_optimization.offload_optimizer.super_offload",
+    "fp16.fp16_master_weights_and_grads",
+    "bf16.bf16_master_weights_and_grads",
+    "bf16.bf16_optimizer_states",
+    "data_types.buffer_dtype",
+    "amp.enabled",
+    "compile.deepcompile",
+)
+_LARGEST_BUCKET = 50_000_000
+
+
+@dataclass
+class Layout:
+    device: torch.device
+    precision: Precision
+    user_json: UserJson
+    zero: dict[str, Any]
+    _swap_folder: tempfile.TemporaryDirectory[str] | None = None
+
+    @property
+    def stage(self) -> int:
+        return int(self.zero["stage"])
+
+    def __str__(self) -> str:
+        offloads = [f"{key} to {self.zero[key]['device']}" for key in self.zero if key.startswith("offload_")]
+        count = f"{ranks.world_size()} {self.device.type.upper()} rank{'s' * (ranks.world_size() > 1)}"
+        return ", ".join([count, f"ZeRO-{self.stage}", *offloads, str(self.precision)])
+
+    def loss_scale(self) -> LossScale:
+        if self.precision.name != "fp16":
+            return LossScale()
+        section = self.user_json.content.get("fp16")
+        if fixed := given(section, "loss_scale"):
+            return LossScale(float(fixed))
+        power = given(section, "initial_scale_power")
+        window, minimum = given(section, "loss_scale_window") or 1000, given(section, "min_loss_scale") or 1.0
+        return LossScale(2.0 ** (16 if power is None else power), window, minimum)
+
+    def deepspeed_json(self, module: nn.Module, micro_batch: int, accumulation: int, clip: float) -> dict[str, Any]:
+        content = _without_auto({k: v for k, v in self.user_json.content.items() if k not in _TAKEN_OVER})
+        batches = [micro_batch * accumulation * ranks.world_size(), micro_batch, accumulation]
+        # Stage 0 is clipped by the learner. Left out, the key would mean clipping at 1.
+        content |= dict(zip(_SET_HERE, [*batches, clip if self.stage else 0.0], strict=True))
+        content |= {
+            "zero_optimization": self._sized_zero(module),
+            "managed_gradient_accumulation": False,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+            "gradient_allreduce_op": "mean",
+            "timers": {"throughput": {"enabled": False}},
+        }
+        if self.precision.half_weights:
+            content[self.precision.name] = {"enabled": True} | {"fp16": {"loss_scale": 1}}.get(self.precision.name, {})
+        return dict(content)
+
+    def close(self) -> None:
+        if self._swap_folder:
+            self._swap_folder.cleanup()
+
+    def _sized_zero(self, module: nn.Module) -> dict[str, Any]:
+        sizes = [parameter.numel() for parameter in module.parameters()]
+        # DeepSpeed's default bucket takes 2 GB, whatever the model.
+        zero = {"reduce_bucket_size": min(sum(sizes) + 1024 * len(sizes), _LARGEST_BUCKET)} | copy.deepcopy(self.zero)
+        for key, section in zero.items():
+            if key.startswith("offload_") and section["device"] == "nvme":
+                section["nvme_path"] = tempfile.mkdtemp(dir=self._swap_space(section.get("nvme_path")))
+                if key == "offload_param":
+                    section.setdefault("buffer_size", max(sizes) + 1024)
+                    section.setdefault("buffer_count", min(len(sizes), 16) + 2)
+        return zero
+
+    def _swap_space(self, parent: str | None) -> str:
+        """A folder of this rank's own: DeepSpeed names swap files by rank alone, so two runs would share them."""
+        if not self._swap_folder:
+            from deepspeed.ops.op_builder import AsyncIOBuilder
+
+            if not AsyncIOBuilder().is_compatible(verbose=False):
+                raise UserError("deepspeed: NVMe offload needs a C++ compiler and libaio (Debian: libaio-dev).")
+            log.info("NVMe offload compiles DeepSpeed's I/O operator on first use, which takes about a minute.")
+            try:
+                Path(parent or tempfile.gettempdir()).mkdir(parents=True, exist_ok=True)
+                self._swap_folder = tempfile.TemporaryDirectory(prefix="dstrain-swap-", dir=parent)
+            except OSError as error:
+                raise UserError(f"deepspeed: cannot write to the nvme_path {parent}: {error.strerror}.") from None
+        return self._swap_folder.name
+
+
+def choose_layout(config: Config, device: torch.device) -> Layout:
+    """Read `config.deepspeed`, and write into `config` the settings that only the JSON gives."""
+    if config.deepspeed == "auto":
+        # These two stages are right for any model, even one whose ranks take different branches.
+        config.deepspeed = "zero1" if device.type == "cuda" and ranks.world_size() > 1 else "zero0"
+    if isinstance(source := config.deepspeed, str):
+        user_json = UserJson(read_deepspeed_json(source), source)
+        if Path(source).is_file():
+            config.deepspeed = user_json.content  # the saved config must stand alone
+    else:
+        user_json = UserJson(source, "the deepspeed section")
+    _check_keys(user_json)
+    user_json.merge_into(config, ranks.world_size())
+    chosen = config.solver.precision != "auto"
+    name = config.solver.precision if chosen else best_precision(device)
+    require_hardware(name, device)
+    precision = Precision(name, user_json.wants_half_weights(name, chosen))
+    return Layout(device, precision, user_json, _zero_section(user_json, precision))
+
+
+def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
+    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in section.items() if v != "auto"}
+
+
+def _check_keys(user_json: UserJson) -> None:
+    for key in _UNSUPPORTED:
+        value: Any = user_json.content
+        for part in key.split("."):
+            value = given(value, part) if isinstance(value, dict) else None
+        if value and (key, value) != ("sequence_parallel_size", 1):
+            raise UserError(f"{user_json.origin}: dstrain does not support {key}.")
+    # DeepSpeed ignores a misspelt key at the top level.
+    known = [*_TAKEN_OVER, *_SET_HERE, "zero_optimization"]
+    for key in user_json.content.keys() - known:
+        if close := get_close_matches(key, known, n=1, cutoff=0.85):
+            raise UserError(f"{user_json.origin}: unknown key '{key}'. Did you mean '{close[0]}'?")
+
+
+def _zero_section(user_json: UserJson, precision: Precision) -> dict[str, Any]:
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    zero = _without_auto(user_json.content.get("zero_optimization", {}))
+    try:
+        parsed = DeepSpeedZeroConfig(**zero)
+    except ValidationError as error:
+        problems = describe(error, DeepSpeedZeroConfig, zero, "zero_optimization")
+        raise UserError(f"In {user_json.origin}:\n{problems}") from None
+    stage = int(parsed.stage)
+    if precision.half_weights:
+        fp32_gradients = given(user_json.content.get("data_types"), "grad_accum_dtype") == "fp32"
+        if stage < (least := 2 if fp32_gradients else 1):
+            # Below that, DeepSpeed uses optimizer wrappers that scale fp16 gradients wrongly or hide the masters.
+            log.info(f"Half-precision weights run on ZeRO-{least}, which learns the same as ZeRO-{stage} should.")
+            stage = least
+    zero = {key: value for key, value in zero.items() if not key.startswith(("offload_", "cpu_offload"))} | {
+        key: _without_auto(zero.get(key) or {}) | {"device": section.device.value}
+        for key, least in {"offload_optimizer": 1, "offload_param": 3}.items()
+        if _offloads(section := getattr(parsed, key), key, stage, least)
+    }
+    if zero.get("offload_optimizer", {}).get("ratio", 1) != 1:
+        raise UserError(
+            f"{user_json.origin}: dstrain does not support a partial zero_optimization.offload_optimizer.ratio."
+        )
+    if stage < 3 and "offload_optimizer" in zero:
+        zero["offload_optimizer"]["device"] = "cpu"  # only stage 3 swaps to NVMe
+    # The gradient norm is the guard against non-finite updates. Stage 1 reduces once, at the end of an update.
+    return zero | {"stage": stage, "compute_grad_norm": True} | ({"overlap_comm": False} if stage < 2 else {})
+
+
+def _offloads(section: Any, key: str, stage: int, least: int) -> bool:
+    if section is None or section.device == "none":
+        return False
+    if stage < least:
+        log.warning(f"zero_optimization.{key} has no effect below ZeRO-{least}.")
+    return stage >= least

@@ -1,0 +1,116 @@
+"""Where each named parameter's fp32 master copy lies on this rank, on every ZeRO stage.
+
+DeepSpeed's public accessors gather whole tensors on all ranks, and swap a whole group in for each one. These views
+need no communication, which is what makes saving, EMA and layer-wise norms cheap.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dstrain.ops import ranks
+
+Names = dict[torch.nn.Parameter, str]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A parameter's elements from `start` on, at `place` in a partition. It is empty if other ranks hold them all."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    place: slice
+
+
+@dataclass(frozen=True)
+class Partition:
+    master: torch.Tensor
+    """The tensor that the optimizer updates."""
+    segments: list[Segment]
+
+
+def whole_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+class Replicated:
+    """Stage 0: each parameter is its own master copy."""
+
+    sharded = False
+
+    def __init__(self, zero: Any, names: Names) -> None:
+        self.zero = zero
+        self.all = self._find(names)
+
+    def _find(self, names: Names) -> list[Partition]:
+        trained = [p for group in self.zero.param_groups for p in group["params"]]
+        return [Partition(p, [Segment(names[p], whole_shape(p), 0, slice(0, p.numel()))]) for p in trained]
+
+    def opened(self, write: bool) -> Iterator[Partition]:
+        """Each partition in turn, in memory. After writing, the model computes with what was written."""
+        yield from self.all
+
+
+class FlatGroups(Replicated):
+    """Stages 1 and 2: each group is flattened, and each rank owns one run of it."""
+
+    sharded = True
+
+    def _find(self, names: Names) -> list[Partition]:
+        partitions = []
+        for index, master in enumerate(self.zero.single_partition_of_fp32_groups):
+            first, segments = ranks.rank() * len(master), []
+            group = zip(
+                self.zero.round_robin_bit16_groups[index], self.zero.round_robin_bit16_offsets[index], strict=True
+            )
+            for p, offset in group:
+                low, high = (min(max(edge - first, 0), len(master)) for edge in (offset, offset + p.numel()))
+                segments.append(Segment(names[p], whole_shape(p), max(first - offset, 0), slice(low, high)))
+            partitions.append(Partition(master, segments))
+        return partitions
+
+    def opened(self, write: bool) -> Iterator[Partition]:
+        yield from self.all
+        if write:
+            self.zero.update_lp_params()
+
+
+class SplitParameters(Replicated):
+    """Stage 3: each parameter is padded and split evenly, and a rank's shares lie end to end, perhaps on NVMe."""
+
+    sharded = True
+
+    def _find(self, names: Names) -> list[Partition]:
+        partitions = []
+        for master, parameters in zip(self.zero.fp32_partitioned_groups_flat, self.zero.fp16_groups, strict=True):
+            offset, segments = 0, []
+            for p in parameters:
+                start = ranks.rank() * p.partition_numel()
+                owned = min(max(p.ds_numel - start, 0), p.partition_numel())
+                segments.append(Segment(names[p], whole_shape(p), start, slice(offset, offset + owned)))
+                offset += p.partition_numel()
+            partitions.append(Partition(master, segments))
+        return partitions
+
+    def opened(self, write: bool) -> Iterator[Partition]:
+        zero = self.zero
+        if write:
+            zero._partition_all_parameters()  # gathered copies would go stale
+        for index, partition in enumerate(self.all):
+            if swapped := zero._swappable_optimizer_subgroup(index):
+                zero._optimizer_states_and_gradient_swap_in(index)
+            yield partition
+            if write:
+                with torch.no_grad():
+                    zero._reassign_or_swap_out_partitioned_parameters(index)
+            if swapped:
+                (zero._optimizer_states_and_gradient_swap_out if write else zero._release_swap_buffers)(index)
+        if write:
+            zero.invalidate_secondary_tensor()
+
+
+def find_partitions(stage: int, zero: Any, names: Names) -> Replicated:
+    return (Replicated, FlatGroups, FlatGroups, SplitParameters)[stage](zero, names)

@@ -1,0 +1,79 @@
+"""Which number format a run computes in, and the loss scale that fp16 needs."""
+
+import logging
+import os
+from dataclasses import dataclass
+
+import torch
+
+from dstrain.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+EMULATE_FP16 = "DSTRAIN_EMULATE_FP16"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    half_weights: bool = False
+    """DeepSpeed's own mode, in which the working weights are half precision too."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.name]
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        enabled = self.name != "fp32"
+        return torch.autocast(device.type, self.dtype if enabled else None, enabled)
+
+    def __str__(self) -> str:
+        return self.name + ("" if self.name == "fp32" else " weights" if self.half_weights else " autocast")
+
+
+def best_precision(device: torch.device) -> str:
+    if _has_bf16(device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" else "fp32"
+
+
+def require_hardware(name: str, device: torch.device) -> None:
+    if name == "bf16" and not _has_bf16(device):
+        if device.type == "cuda":
+            raise UserError(f"solver.precision: {torch.cuda.get_device_name(device)} has no bf16. Use fp16 or auto.")
+        log.warning("This CPU has no bf16 instructions, so bf16 is emulated and slower than fp32.")
+    if name == "fp16" and device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_fp16_supported():
+        if not os.environ.get(EMULATE_FP16):
+            raise UserError("solver.precision: this CPU has no fp16. Use auto, bf16 or fp32.")
+        from deepspeed.accelerator import get_accelerator
+
+        get_accelerator().is_fp16_supported = lambda: True
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # oneDNN's own answer is yes on every AVX-512 CPU, including those on which it emulates bf16 slowly.
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+@dataclass
+class LossScale:
+    """Halves on overflow, and doubles after `window` good updates. Without a window it is constant."""
+
+    scale: float = 1.0
+    window: int | None = None
+    minimum: float = 1.0
+    good_updates: int = 0
+
+    def update(self, overflowed: bool) -> None:
+        if self.window is None:
+            return
+        self.good_updates = 0 if overflowed else self.good_updates + 1
+        if overflowed:
+            self.scale = max(self.scale / 2, self.minimum)
+        elif self.good_updates >= self.window:
+            self.scale, self.good_updates = self.scale * 2, 0

@@ -1,0 +1,89 @@
+"""Starting DeepSpeed and the process group, quietly and without a compiler."""
+
+import ctypes
+import logging
+import os
+import platform
+import sys
+
+import torch
+import torch.distributed as dist
+
+from dstrain.errors import UserError
+from dstrain.ops import ranks
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def start_ranks() -> None:
+    """Join the ranks that the launcher's environment describes. Without a launcher this process is the only rank."""
+    if dist.is_initialized():
+        return
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+        os.environ.setdefault(name, value)
+    if os.environ.get("MASTER_ADDR", "localhost") in ("127.0.0.1", "localhost") and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(torch.get_num_threads() // ranks.local_ranks(), 1))
+    _join(this_device())
+    _start_deepspeed()
+
+
+def this_device() -> torch.device:
+    if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
+        return torch.device("cpu")
+    index = int(os.environ["LOCAL_RANK"])
+    if index >= torch.cuda.device_count():
+        raise UserError(f"{ranks.local_ranks()} ranks were started here, on {torch.cuda.device_count()} GPUs.")
+    return torch.device("cuda", index)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, so each step would fault all its activations in again."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def free_host_memory() -> int:
+    """This rank's share of the memory that is free, within a container's limit."""
+    from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+
+    return int(CPU_Accelerator().available_memory()) // ranks.local_ranks()
+
+
+def _join(device: torch.device) -> None:
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    try:
+        # One rank needs no port, so any number of such runs can share a machine.
+        store = dist.HashStore() if world_size == 1 else next(dist.rendezvous("env://"))[0]
+    except dist.DistNetworkError as error:
+        address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        cause = str(error).splitlines()[0]
+        raise UserError(f"The ranks cannot meet at {address}. Try another --master_port.\n{cause}") from None
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=rank,
+        world_size=world_size,
+        timeout=ranks.TIMEOUT,
+        device_id=device if on_gpu else None,
+    )
+    if world_size > 1:
+        ranks.host_group()
+
+
+def _start_deepspeed() -> None:
+    os.environ.setdefault("DS_ACCELERATOR", this_device().type)
+    # DeepSpeed builds offload's operators with the ninja that it installed, which an inactive venv hides.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # Left to find its shared-memory operator compatible, DeepSpeed compiles it for a minute.
+    deepspeed.ops.__compatible_ops__ = {}
+    deepspeed.init_distributed(dist.get_backend(), timeout=ranks.TIMEOUT)

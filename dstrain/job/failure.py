@@ -1,0 +1,57 @@
+"""From what each rank has to say to one account of why a job ends."""
+
+import re
+import traceback
+from dataclasses import dataclass
+from typing import Literal
+
+from dstrain.config.secrets import hide_in_text
+from dstrain.errors import RunError, UserError
+
+SAVE_GRACE_SECONDS = 20.0
+_LOST_PEER = re.compile(r"gloo|nccl|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Testimony:
+    kind: Literal["mistake", "fault", "crash", "lost peer", "waiting"]
+    text: str
+    """The error or, of a rank that has none, the place where it is."""
+    collectives: int = 0
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    status: int = 1
+    grace_seconds: float = 0.0
+    """How long a save in flight may go on, which needs every rank alive."""
+
+
+def testify(error: BaseException) -> Testimony:
+    if isinstance(error, UserError):
+        return Testimony("mistake", hide_in_text(str(error)))
+    if isinstance(error, RunError):
+        return Testimony("fault", hide_in_text(str(error)))
+    from_network = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
+    return Testimony("lost peer" if from_network else "crash", hide_in_text("".join(traceback.format_exception(error))))
+
+
+def judge(testimonies: dict[int, Testimony], world_size: int, stall_seconds: float) -> Failure:
+    silent = [rank for rank in range(world_size) if rank not in testimonies]
+    grace = 0.0 if silent else SAVE_GRACE_SECONDS
+    by_kind = {testimony.kind: (rank, testimony) for rank, testimony in sorted(testimonies.items(), reverse=True)}
+    for kind, status in [("mistake", 2), ("fault", 1)]:
+        if kind in by_kind:
+            return Failure(by_kind[kind][1].text, status, grace)  # type: ignore[index]
+    if silent and "crash" not in by_kind:
+        return Failure(
+            f"Rank {', '.join(map(str, silent))} died or froze. Out of memory is the usual cause of a death."
+        )
+    if raised := by_kind.get("crash") or by_kind.get("lost peer"):
+        return Failure(f"Rank {raised[0]} failed:\n{raised[1].text.rstrip()}", 1, grace)
+    rank, last = min(testimonies.items(), key=lambda item: item[1].collectives)
+    return Failure(
+        f"The job stalled: no rank made progress for {stall_seconds:g} s (solver.stall_timeout). "
+        f"Rank {rank} is furthest behind, at:\n{last.text.rstrip()}"
+    )

@@ -1,0 +1,170 @@
+"""Ending the whole job, with one message, when any rank raises, dies or stalls.
+
+The ranks talk through the rendezvous store, from threads of their own, because the training thread may be stuck in a
+collective. On an alarm each rank posts what it knows, rank 0 draws the conclusion, and all exit with its status.
+"""
+
+import json
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from dstrain.job.failure import SAVE_GRACE_SECONDS, Failure, Testimony, judge, testify
+from dstrain.job.signals import StopRequests
+from dstrain.ops import ranks
+
+POLL_SECONDS = 0.25
+ANSWER_SECONDS = 5.0
+# One counter carries both the pulse of all ranks and, in its high bits, the alarm.
+_ALARM = 2**40
+
+log = logging.getLogger(__name__)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Skip the interpreter's shutdown, during which the threads of DeepSpeed and gloo sometimes abort."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
+
+
+class Job:
+    def __init__(self) -> None:
+        self.stop_requests = StopRequests()
+        self._store = _own_store()
+        self._ticks = self._idle_polls = 0
+        self._stall_seconds: float | None = None
+        self._testimony: Testimony | None = None
+        self._last_words: list[Callable[[Failure], None]] = []
+        self._ending = threading.Lock()
+        self._heard = self._done = False
+        for target in (self._keep_time, self._keep_in_touch):
+            threading.Thread(target=target, daemon=True).start()
+
+    @property
+    def stop_requested(self) -> bool:
+        return self.stop_requests.requested
+
+    def tick(self) -> None:
+        """Report progress, from any thread."""
+        self._ticks += 1
+
+    def watch(self, stall_seconds: float) -> None:
+        """From now on, a signal asks for a save, and a standstill ends the job."""
+        self.stop_requests.listen()
+        self._idle_polls, self._stall_seconds = 0, stall_seconds
+
+    def relax(self) -> None:
+        """A run is over."""
+        self._stall_seconds, self._last_words = None, []
+
+    def on_failure(self, action: Callable[[Failure], None]) -> None:
+        self._last_words.append(action)
+
+    def say_last_words(self, failure: Failure) -> None:
+        for action in reversed(self._last_words):
+            with suppress(Exception):
+                action(failure)
+
+    def fail(self, error: BaseException) -> NoReturn:
+        self.stop_requests.listen()  # the launcher's SIGTERM must not cut the message off
+        self._testimony = testify(error)
+        threading.Event().wait()
+        raise AssertionError("the watchdog ends the process")
+
+    def exit(self, status: int) -> NoReturn:
+        self._done = True
+        with suppress(RuntimeError):
+            ranks.barrier()
+        exit_now(status)
+
+    def _keep_time(self) -> None:
+        """It counts polls, not seconds, so that a job that was suspended as a whole does not seem stalled."""
+        unanswered = 0.0
+        while not self._done:
+            time.sleep(POLL_SECONDS)
+            self.stop_requests.check_launchers()
+            self._idle_polls += 1
+            if self._stall_seconds and self._idle_polls * POLL_SECONDS > self._stall_seconds:
+                self._testimony = self._testimony or _whereabouts()
+            unanswered += POLL_SECONDS if self._testimony and not self._heard else 0
+            if unanswered > 3 * ANSWER_SECONDS:
+                self._end_without_first_rank()
+
+    def _keep_in_touch(self) -> None:
+        seen_ticks = pulse = 0
+        try:
+            while pulse < _ALARM:
+                time.sleep(POLL_SECONDS)
+                beat, seen_ticks = int(self._ticks != seen_ticks), self._ticks
+                if (latest := self._store.add("pulse", _ALARM if self._testimony else beat)) != pulse:
+                    self._idle_polls, pulse = 0, latest
+            self._confer()
+        except RuntimeError:  # the store lives in rank 0
+            if not self._done:
+                self._end_without_first_rank()
+
+    def _confer(self) -> None:
+        keys = [f"testimony/{rank}" for rank in range(ranks.world_size())]
+        self._store.set(keys[ranks.rank()], json.dumps(asdict(self._testimony or _whereabouts())))
+        if ranks.rank() == 0:
+            _await(lambda: self._store.check(keys), ANSWER_SECONDS)
+            answers = {rank: self._store.get(key) for rank, key in enumerate(keys) if self._store.check([key])}
+            testimonies = {rank: Testimony(**json.loads(answer)) for rank, answer in answers.items()}
+            self._store.set("verdict", json.dumps(asdict(judge(testimonies, len(keys), self._stall_seconds or 0))))
+        if not _await(lambda: self._store.check(["verdict"]), 2 * ANSWER_SECONDS):
+            self._end_without_first_rank()
+        self._heard = True
+        failure = Failure(**json.loads(self._store.get("verdict")))
+        self._end(failure, tell=ranks.rank() == 0, wait_for_others=bool(failure.grace_seconds))
+
+    def _end_without_first_rank(self) -> NoReturn:
+        own = {ranks.rank(): self._testimony} if self._testimony else {}
+        failure = judge(
+            {rank: Testimony("waiting", "") for rank in range(1, ranks.world_size())} | own, ranks.world_size(), 0
+        )
+        self._end(failure, tell=os.environ.get("LOCAL_RANK") == "0" or ranks.rank() == 1, wait_for_others=False)
+
+    def _end(self, failure: Failure, *, tell: bool, wait_for_others: bool) -> NoReturn:
+        self._ending.acquire()
+        if tell:
+            log.log(logging.CRITICAL, failure.message)
+        # In a thread, since the disk or store that they write to may be what hangs.
+        speaker = threading.Thread(target=self.say_last_words, args=[failure], daemon=True)
+        speaker.start()
+        speaker.join(failure.grace_seconds + ANSWER_SECONDS)
+        with suppress(RuntimeError):
+            if self._heard:
+                self._store.add("ended", 1)
+                patience = SAVE_GRACE_SECONDS + ANSWER_SECONDS if wait_for_others else 4 * POLL_SECONDS
+                _await(lambda: self._store.add("ended", 0) == ranks.world_size(), patience)
+        exit_now(failure.status)
+
+
+def _own_store() -> Any:
+    if ranks.world_size() == 1:
+        return dist.HashStore()
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
+    return dist.PrefixStore(f"dstrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _whereabouts() -> Testimony:
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    return Testimony("waiting", "".join(traceback.format_stack(frame, limit=8)), ranks.collectives_started())
+
+
+def _await(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return met

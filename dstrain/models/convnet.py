@@ -1,0 +1,27 @@
+"""A small convolutional classifier for demos and tiny images."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+
+class ConvBlock(nn.Sequential):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+class ConvNet(nn.Module):
+    """One 3×3 convolution per width. The map is halved wherever the width grows."""
+
+    def __init__(
+        self, num_classes: int = 10, in_chans: int = 3, widths: Sequence[int] = (32, 32, 64, 64), dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.blocks = nn.Sequential(ConvBlock(in_chans, widths[0], 1))
+        for inputs, outputs in zip(widths, widths[1:], strict=False):
+            self.blocks.append(ConvBlock(inputs, outputs, 2 if outputs > inputs else 1))
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(widths[-1], num_classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.dropout(self.blocks(images).mean(dim=(2, 3))))

@@ -1,0 +1,102 @@
+"""BatchNorm over the batches of all ranks, and with half-precision weights, on any device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules._functions import SyncBatchNorm as CudaSyncBatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from dstrain.ops import ranks
+
+
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
+def adapt_batch_norms(model: nn.Module, *, synchronise: bool, half_weights: bool) -> None:
+    """Reroute the model's calls of `F.batch_norm`, which also reaches subclasses with a forward of their own."""
+    for module in batch_norms(model):
+        asks_for_sync = isinstance(module, nn.SyncBatchNorm)
+        across_ranks = (synchronise or asks_for_sync) and ranks.world_size() > 1
+        forward: Callable[..., Tensor] = module.forward
+        if type(module) is nn.SyncBatchNorm:
+            forward = partial(_BatchNorm.forward, module)  # its own forward refuses CPU tensors
+        if across_ranks or half_weights:
+            module.forward = partial(_rerouted, forward, across_ranks)  # type: ignore[method-assign]
+
+
+def _rerouted(forward: Callable[..., Tensor], across_ranks: bool, *args: Any, **kwargs: Any) -> Tensor:
+    with _Reroute(across_ranks):
+        return forward(*args, **kwargs)
+
+
+class _Reroute(TorchFunctionMode):
+    def __init__(self, across_ranks: bool) -> None:
+        self.across_ranks = across_ranks
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm:
+            func = partial(_batch_norm, self.across_ranks)
+        return func(*args, **(kwargs or {}))
+
+
+def _batch_norm(
+    across_ranks: bool,
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    # The statistics stay fp32, in which alone they keep moving, and the kernels want weights of the same type.
+    weight, bias = (None if tensor is None else tensor.float() for tensor in (weight, bias))
+    if not (across_ranks and training):
+        return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+    if x.is_cuda:
+        group, size = torch.distributed.group.WORLD, ranks.world_size()
+        return CudaSyncBatchNorm.apply(x, weight, bias, running_mean, running_var, eps, momentum, group, size)
+    y = _Normalise.apply(x.float(), running_mean, running_var, momentum, eps)
+    if weight is not None:
+        y = y * _per_channel(weight, x)
+    if bias is not None:
+        y = y + _per_channel(bias, x)
+    return y.to(x.dtype)
+
+
+def _per_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.ndim - 2))
+
+
+class _Normalise(torch.autograd.Function):
+    """Zero mean and unit variance per channel, over the samples of all ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, running_mean: Any, running_var: Any, momentum: float, eps: float) -> Tensor:
+        ctx.dims = [0, *range(2, x.ndim)]
+        var, mean = (moment.double() for moment in torch.var_mean(x, ctx.dims, correction=0))
+        sums = ranks.all_sum(torch.stack([torch.ones_like(mean), mean, var + mean**2]) * (x.numel() / x.shape[1]))
+        ctx.count = sums[0, 0].item()
+        mean = sums[1] / ctx.count
+        var = (sums[2] / ctx.count - mean**2).clamp(min=0)
+        if running_mean is not None:
+            running_mean.lerp_(mean.float(), momentum)
+            running_var.lerp_((var * ctx.count / (ctx.count - 1)).float(), momentum)
+        inverse_std = _per_channel((var + eps).rsqrt().float(), x)
+        y = (x - _per_channel(mean.float(), x)) * inverse_std
+        ctx.save_for_backward(x, _per_channel(mean.float(), x), inverse_std)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, mean, inverse_std = ctx.saved_tensors
+        y = (x - mean) * inverse_std
+        shift, tilt = ranks.all_sum(torch.stack([grad.sum(ctx.dims), (grad * y).sum(ctx.dims)])) / ctx.count
+        return (grad - _per_channel(shift, x) - y * _per_channel(tilt, x)) * inverse_std, None, None, None, None

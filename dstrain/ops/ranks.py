@@ -1,0 +1,97 @@
+"""Collective operations. Without a process group they act as one rank would."""
+
+import functools
+import os
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+# Only a last resort: the watchdog ends a stalled job sooner, and can say which rank stalled.
+TIMEOUT = timedelta(hours=6)
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def local_ranks() -> int:
+    """The number of ranks on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+
+
+@functools.cache
+def host_group(purpose: str = "training") -> Any:
+    """A group for CPU tensors, which does not wait for the GPU. Each thread needs a purpose of its own."""
+    return dist.new_group(backend="gloo", timeout=TIMEOUT)
+
+
+def _group_for(tensor: torch.Tensor) -> Any:
+    return host_group() if tensor.is_cpu else None
+
+
+def all_sum(tensor: torch.Tensor) -> torch.Tensor:
+    """Sum over the ranks, in place."""
+    if world_size() > 1:
+        dist.all_reduce(tensor, group=_group_for(tensor))
+    return tensor
+
+
+def broadcast(tensor: torch.Tensor) -> torch.Tensor:
+    """Take rank 0's values, in place."""
+    if world_size() > 1:
+        dist.broadcast(tensor, 0, group=_group_for(tensor))
+    return tensor
+
+
+def sum_numbers(numbers: dict[str, float]) -> dict[str, float]:
+    """Sum each number over the ranks, which must all give the same names."""
+    if world_size() == 1:
+        return numbers
+    names = sorted(numbers)
+    totals = all_sum(torch.tensor([numbers[name] for name in names], dtype=torch.float64))
+    return numbers | dict(zip(names, totals.tolist(), strict=True))
+
+
+def gather_objects(value: T, purpose: str = "training") -> list[T]:
+    """Every rank's value, on every rank."""
+    if world_size() == 1:
+        return [value]
+    values = [value] * world_size()
+    dist.all_gather_object(values, value, group=host_group(purpose))
+    return values
+
+
+def gather_on_first(value: T, purpose: str = "training") -> list[T]:
+    """Every rank's value on rank 0, and an empty list elsewhere."""
+    if world_size() == 1:
+        return [value]
+    values = [value] * world_size() if rank() == 0 else None
+    dist.gather_object(value, values, group=host_group(purpose))
+    return values or []
+
+
+def from_first(value: T, purpose: str = "training") -> T:
+    """Rank 0's value, on every rank."""
+    box = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(box, 0, group=host_group(purpose))
+    return box[0]
+
+
+def barrier() -> None:
+    all_sum(torch.zeros(1))
+
+
+def collectives_started() -> int:
+    """A count that is lowest on the rank for which the others wait."""
+    if world_size() == 1:
+        return 0
+    return sum(group._get_sequence_number_for_group() for group in (dist.group.WORLD, host_group()))  # type: ignore[union-attr]

@@ -1,0 +1,60 @@
+"""Messages on the screen: above a progress bar on a terminal, and as plain lines elsewhere."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Column
+
+from dstrain.config.secrets import hide_in_text
+
+LOGGER = logging.getLogger("dstrain")
+
+
+class Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        record.label = {logging.WARNING: "warning: ", logging.CRITICAL: "error: "}.get(record.levelno, "")
+        return hide_in_text(super().format(record))
+
+
+class _Screen(logging.Handler):
+    """Looks its stream up each time, because the progress bar swaps it to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "shown_by_bar", False):
+            return
+        with suppress(OSError):  # a closed terminal or pipe must not stop a save
+            print(self.format(record), file=sys.stderr if record.levelno >= logging.WARNING else sys.stdout, flush=True)
+
+
+def start_logging() -> None:
+    """Only rank 0 speaks, except for the error that ends a job."""
+    handler = _Screen()
+    handler.setFormatter(Formatter("%(label)s%(message)s"))
+    LOGGER.handlers, LOGGER.propagate = [handler], False
+    LOGGER.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.CRITICAL)
+
+
+def training_bar() -> Progress:
+    figures = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+    return Progress(
+        BarColumn(bar_width=None),
+        TaskProgressColumn(),
+        figures,
+        transient=True,
+        refresh_per_second=2,
+        disable=not sys.stdout.isatty(),
+    )
+
+
+@contextmanager
+def work_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with the amounts done and to do."""
+    columns = [TextColumn(description, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()]
+    with Progress(*columns, console=Console(), transient=True, disable=not sys.stdout.isatty()) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,68 @@
+"""The arithmetic that a model nominally needs, whichever way its operators are computed."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+from torch.overrides import TorchFunctionMode
+
+# Dense 16-bit TFLOP/s from the makers' data sheets. The first name that occurs in the device's wins.
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "V100": 125,
+}
+_PRODUCTS = (F.linear, torch.matmul, torch.bmm, torch.mm, Tensor.matmul, Tensor.__matmul__)
+
+
+def peak_flops(device: torch.device, precision: str) -> float | None:
+    if device.type != "cuda" or precision == "fp32":
+        return None
+    name = torch.cuda.get_device_name(device)
+    return next((teraflops * 1e12 for model, teraflops in _PEAKS.items() if model in name), None)
+
+
+def training_flops(model: nn.Module, probe: Callable[[], int]) -> float | None:
+    """Per sample, as three forward passes. `probe` runs the model and returns the number of samples."""
+    counter = _Counter()
+    convolutions = [module for module in model.modules() if isinstance(module, _ConvNd)]
+    hooks = [module.register_forward_pre_hook(counter.enter_convolution) for module in convolutions]
+    hooks += [module.register_forward_hook(counter.leave_convolution) for module in convolutions]
+    with torch.compiler.set_stance("force_eager"), counter:
+        samples = probe()
+    for hook in hooks:
+        hook.remove()
+    return 3 * 2 * counter.multiply_adds / samples if samples else None
+
+
+class _Counter(TorchFunctionMode):
+    multiply_adds = 0
+    in_convolution = False
+
+    def enter_convolution(self, *arguments: Any) -> None:
+        self.in_convolution = True
+
+    def leave_convolution(self, conv: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        self.in_convolution = False
+        points, fan = (inputs[0].numel(), conv.out_channels) if conv.transposed else (output.numel(), conv.in_channels)
+        self.multiply_adds += points * fan // conv.groups * math.prod(conv.kernel_size)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if self.in_convolution:
+            return output
+        if func in _PRODUCTS and args:
+            self.multiply_adds += output.numel() * args[0].shape[-1]
+        elif func is F.scaled_dot_product_attention and len(args) > 1:
+            self.multiply_adds += (args[0].numel() + output.numel()) * args[1].shape[-2]
+        return output

@@ -1,0 +1,205 @@
+"""A run's folder: claiming it, and the files that describe the run. Only rank 0 writes them."""
+
+import json
+import logging
+import math
+import os
+import platform
+import socket
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dstrain import __version__
+from dstrain.checkpoint.export import weight_files
+from dstrain.checkpoint.location import Location
+from dstrain.checkpoint.lock import Lock, lock_folder
+from dstrain.checkpoint.shelf import Shelf
+from dstrain.config.schema import Config
+from dstrain.config.secrets import hide_secrets
+from dstrain.config.yaml_text import dump_yaml
+from dstrain.errors import RunError, UserError, name_some
+from dstrain.job.failure import Failure
+from dstrain.ops import ranks
+from dstrain.report.console import LOGGER, Formatter
+
+CONFIG, METRICS, SUMMARY = "configs/config.yaml", "logs/metrics.jsonl", "summary.json"
+_LOG = "logs/log.txt"
+_SHARED_DISK_SECONDS = 5
+
+
+class RunFolder:
+    """A store cannot append to a file, so for a run in a store the logs grow in `local` and are uploaded."""
+
+    def __init__(self, location: Location, *, may_hold_a_run: bool) -> None:
+        self.location, self.shelf = location, Shelf(location)
+        self.local = Path(location.path)
+        self._lock: Lock | None = None
+        self._staging: tempfile.TemporaryDirectory[str] | None = None
+        self._log: logging.Handler | None = None
+        # The log file waits for `begin`, so that a start that is refused changes nothing.
+        self._early = BufferingHandler(capacity=10_000)
+        LOGGER.addHandler(self._early)
+        self._uploaded: dict[Path, tuple[int, int]] = {}
+        found: tuple[list[int], bool] = self._claim(may_hold_a_run) if ranks.rank() == 0 else ([], False)
+        self.steps, self.holds_a_run = ranks.from_first(found)
+        """The steps of its checkpoints, newest first, and whether it has any or weights."""
+
+    def require_shared(self) -> None:
+        if ranks.world_size() == 1:
+            return
+        token = ranks.from_first(uuid.uuid4().hex)
+        probe = self.location / f".probe-{token}"
+        if ranks.rank() == 0:
+            probe.replace(b"")
+        ranks.barrier()
+        deadline = time.monotonic() + _SHARED_DISK_SECONDS
+        while not (seen := probe in self.location.children()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        blind = ranks.gather_objects(None if seen else f"rank {ranks.rank()} on {socket.gethostname()}")
+        if ranks.rank() == 0:
+            probe.remove()
+        if any(blind):
+            raise UserError(
+                f"{self.location} is not shared: {name_some([who for who in blind if who])} cannot see what rank 0 writes "
+                "there, so the run could never resume.\nGive --output a shared disk, or an address such as s3://bucket/runs."
+            )
+
+    def begin(
+        self, config: Config, deepspeed_json: Any, classes: list[str] | None, step: int, evaluated_step: int
+    ) -> None:
+        """Describe the run, and forget what an earlier start logged after the point from which this one goes on."""
+        if ranks.rank() != 0:
+            return
+        self.shelf.sweep()
+        self._write(CONFIG, dump_yaml(hide_secrets(config.model_dump(mode="json"))))
+        self._write("configs/deepspeed.json", json.dumps(hide_secrets(deepspeed_json), indent=2))
+        self._write("configs/environment.json", json.dumps(_environment(), indent=2))
+        if classes:
+            self._write(
+                "configs/classes.json", json.dumps([str(name) for name in classes], indent=2, ensure_ascii=False)
+            )
+        limits = {"train": step, "val": evaluated_step}
+        kept = [row for row in self.read_metrics() if row["step"] <= limits.get(row["split"], step)]
+        self._write(METRICS, "".join(json.dumps(row) + "\n" for row in kept))
+        self.write_summary({"status": "running", "step": step})
+        self._log = logging.FileHandler(self.local / _LOG, encoding="utf-8")
+        self._log.setFormatter(Formatter("%(asctime)s %(label)s%(message)s", "%Y-%m-%d %H:%M:%S"))
+        LOGGER.removeHandler(self._early)
+        for record in self._early.buffer:
+            self._log.handle(record)
+        LOGGER.addHandler(self._log)
+        self.secure_logs()
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """A line that a kill has torn is left out."""
+        path, rows = self.local / METRICS, []
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            with suppress(ValueError):
+                rows.append(json.loads(line))
+        return rows
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        with _writing(self.local / METRICS), open(self.local / METRICS, "a") as file:
+            file.write(json.dumps(_finite(row)) + "\n")
+
+    def read_summary(self) -> dict[str, Any]:
+        return dict(json.loads(path.read_text())) if (path := self.local / SUMMARY).exists() else {}
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        self._write(SUMMARY, json.dumps(_finite(summary), indent=2) + "\n")
+
+    def secure_logs(self) -> None:
+        """Make sure that the folder is still this job's, and that the logs last as long as the next checkpoint."""
+        if not self._lock:
+            return
+        self._lock.check()
+        if self.location.is_local:
+            if (self.local / METRICS).exists():
+                with open(self.local / METRICS, "a") as file:
+                    os.fsync(file.fileno())
+            return
+        for path in self.local.rglob("[!.]*"):
+            if path.is_file() and self._uploaded.get(path) != (stamp := (path.stat().st_mtime_ns, path.stat().st_size)):
+                (self.location / path.relative_to(self.local).as_posix()).replace(path.read_bytes())
+                self._uploaded[path] = stamp
+
+    def record_failure(self, failure: Failure) -> None:
+        if self._log:
+            step = max([row["step"] for row in self.read_metrics()] + self.shelf.steps(), default=0)
+            self.write_summary(self.read_summary() | {"status": "failed", "step": step, "error": failure.message})
+        self.close()
+
+    def close(self) -> None:
+        self.secure_logs()
+        LOGGER.removeHandler(self._early)
+        if self._log:
+            LOGGER.removeHandler(self._log)
+            self._log.close()
+        if self._lock:
+            self._lock.release()
+        if self._staging:
+            self._staging.cleanup()
+
+    def _claim(self, may_hold_a_run: bool) -> tuple[list[int], bool]:
+        try:
+            self._lock = lock_folder(self.location)
+            steps = self.shelf.steps()
+            has_weights = any(weight_files(self.location / f"{name}.safetensors") for name in ("model", "best", "ema"))
+        except UserError:
+            raise
+        except Exception as error:  # each store's client has errors of its own
+            raise UserError(f"Cannot write to {self.location}: {error}") from None
+        if (steps or has_weights) and not may_hold_a_run:
+            self._lock.release()
+            raise UserError(
+                f"{self.location} is already in use: it holds a run. "
+                "Continue that with --auto_resume, or choose another --name."
+            )
+        if not self.location.is_local:
+            self._staging = tempfile.TemporaryDirectory(prefix="dstrain-run-")
+            self.local = Path(self._staging.name)
+            for name in (METRICS, _LOG, SUMMARY):
+                if (self.location / name).exists():
+                    Location.parse(self.local / name).replace((self.location / name).read())
+        return steps, bool(steps or has_weights)
+
+    def _write(self, name: str, text: str) -> None:
+        with _writing(self.local / name):
+            Location.parse(self.local / name).replace(text.encode())
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}. Earlier checkpoints are intact.") from None
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _environment() -> dict[str, Any]:
+    """No variable of the environment is listed, as any might hold a credential."""
+    return {
+        "dstrain": __version__,
+        "python": platform.python_version(),
+        **{package: version(package) for package in ("torch", "deepspeed", "timm")},
+        "platform": platform.platform(),
+        "device": torch.cuda.get_device_name() if torch.cuda.is_initialized() else platform.machine(),
+        "ranks": ranks.world_size(),
+        "threads": torch.get_num_threads(),
+    }

@@ -1,0 +1,78 @@
+"""Evaluation that counts each sample once on any number of ranks, and precise BatchNorm statistics."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from dstrain.data.loader import EvalLoader
+from dstrain.errors import StopRequestedError, UserError
+from dstrain.job import Job
+from dstrain.ops import ranks
+from dstrain.ops.batch_norm import batch_norms
+from dstrain.solver.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    trainer: Trainer
+    loader: EvalLoader
+    job: Job
+    max_unreadable_share: float
+
+    def metrics(self) -> dict[str, float]:
+        """Those of the weights, and with the prefix `ema_` those of their average."""
+        metrics = self.measure()
+        if ema := self.trainer.ema:
+            with ema.in_place_of_weights():
+                averaged = self.measure(name_unreadable=False)
+            metrics |= {f"ema_{name}": value for name, value in averaged.items() if name not in ("count", "unreadable")}
+        return metrics
+
+    def measure(self, name_unreadable: bool = True) -> dict[str, float]:
+        task, sums, unreadable = self.trainer.task, Counter[str](), []
+        with self.trainer.evaluating():
+            for item in until_stopped(self.loader, self.job):
+                # A filler batch runs too, because under ZeRO-3 each forward pass needs every rank.
+                result: dict[str, Any] = self.trainer.infer(partial(task.evaluate, item.batch))
+                sums.update({name: float(total) for name, total in result.items()} if item.counts else {})
+                unreadable += item.unreadable
+        everyone = ranks.gather_objects((dict(sums), unreadable))
+        totals, unreadable = Counter[str](), [line for _, lines in everyone for line in lines]
+        for rank_sums, _ in everyone:
+            totals.update(rank_sums)
+        for line in unreadable if name_unreadable else []:
+            log.warning(f"Unreadable validation sample, left out of the metrics: {line}")
+        if len(unreadable) > self.max_unreadable_share * (totals["count"] + len(unreadable)) or not totals["count"]:
+            raise UserError(
+                f"dataloader.val: {len(unreadable)} samples are unreadable, more than dataloader.max_unreadable_share "
+                f"({self.max_unreadable_share}) allows. The first is {unreadable[0]}"
+            )
+        return task.summarise(dict(totals)) | ({"unreadable": len(unreadable)} if unreadable else {})
+
+
+def until_stopped(items: Iterable[Any], job: Job) -> Iterator[Any]:
+    for item in items:
+        job.tick()
+        if ranks.sum_numbers({"stop": job.stop_requested})["stop"]:
+            raise StopRequestedError
+        yield item
+
+
+def recompute_statistics(trainer: Trainer, batches: Iterable[Any], job: Job) -> None:
+    """Set each learning BatchNorm's statistics to the plain mean of those of `batches`."""
+    momenta = {norm: norm.momentum for norm in batch_norms(trainer.task) if norm.training}
+    with trainer.evaluating():
+        try:
+            for seen, batch in enumerate(until_stopped(batches, job)):
+                for norm in momenta:
+                    norm.train().momentum = 1 / (seen + 1)
+                trainer.infer(partial(trainer.task.evaluate, batch))
+            trainer.buffers.synchronise()
+        finally:
+            for norm, momentum in momenta.items():
+                norm.momentum = momentum

@@ -1,0 +1,69 @@
+"""What must stay the same for a checkpoint to be continued."""
+
+import json
+import logging
+import os
+from collections import Counter
+from typing import Any
+
+from dstrain.checkpoint.manifest import WEIGHTS
+from dstrain.checkpoint.reader import Checkpoint
+from dstrain.config.schema import Config
+from dstrain.config.secrets import hide_secrets, leaves
+from dstrain.data.images import ImageSet
+from dstrain.data.loader import fingerprint
+from dstrain.errors import UserError, name_some
+from dstrain.solver.assembly import Assembly
+
+log = logging.getLogger(__name__)
+
+_DEFINING = ("seed", "task.target", "model.", "dataloader.train.", "dataloader.global_batch_size", "dataloader.shuffle")
+_INCIDENTAL = ("model.params.pretrained", "dataloader.train.params.cache")
+
+
+def describe_run(config: Config, assembly: Assembly) -> dict[str, Any]:
+    layers = Counter(type(module).__name__ for module in assembly.task.modules())
+    facts = {"the training set's": fingerprint(assembly.train_set), "the model's count of": dict(layers)}
+    if assembly.val_set is not None:
+        facts["the validation set's"] = fingerprint(assembly.val_set)
+    settings = dict(leaves(hide_secrets(config.model_dump(mode="json", exclude={"deepspeed"}))))
+    described = {f"{subject} {name}": value for subject, values in facts.items() for name, value in values.items()}
+    if isinstance(assembly.train_set, ImageSet):
+        settings.pop("dataloader.train.target")  # its fingerprint tells, so a folder may be replaced by its pack
+    return dict(json.loads(json.dumps({"facts": described, "settings": settings})))
+
+
+def require_same_run(checkpoint: Checkpoint, now: dict[str, Any], shapes: dict[str, Any], accept_changes: bool) -> bool:
+    """Refuse a changed model or training set. Returns whether scores from before are comparable with new ones."""
+    saved = {name.removeprefix(WEIGHTS): shape for name, shape in checkpoint.shapes.items() if name.startswith(WEIGHTS)}
+    then = checkpoint.manifest.state["identity"]
+    facts, settings = _changes(then["facts"], now["facts"]), _changes(then["settings"], now["settings"])
+    fatal = [f"{name} {change}" for name, change in _changes(saved, shapes).items()]
+    fatal += [f"{key} {change}" for key, change in settings.items() if key.endswith("optimizer.target")]
+    defining = {key: change for key, change in facts.items() if "validation" not in key}
+    defining |= {
+        key: change for key, change in settings.items() if _defines_run(key, then["settings"], now["settings"])
+    }
+    if fatal or (defining and not accept_changes):
+        lines = [f"{key} {change}" for key, change in defining.items()][:6] + [name_some(fatal, 3)] * bool(fatal)
+        remedy = "Start a new run from its weights with --load_path" + ("." if fatal else ", or add --accept_changes.")
+        raise UserError(
+            "\n  ".join([f"{checkpoint.folder} cannot be continued, because of changes:", *lines]) + f"\n{remedy}"
+        )
+    for key, change in (facts | settings).items():
+        log.info(f"Since the checkpoint, {key} {change}.")
+    return not any("validation" in key or key == "solver.best_metric" for key in facts | settings)
+
+
+def _changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    def show(value: Any) -> str:
+        return "absent" if value is None else str(list(value) if isinstance(value, tuple) else value)
+
+    changed = [key for key in then | now if then.get(key) != now.get(key)]
+    return {key: f"was {show(then.get(key))} and is {show(now.get(key))}" for key in changed}
+
+
+def _defines_run(key: str, then: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Paths do not, as the same files are often mounted elsewhere on another machine."""
+    is_path = any(isinstance(v, str) and ("/" in v or os.path.exists(v)) for v in (then.get(key), now.get(key)))
+    return key.startswith(_DEFINING) and not key.startswith(_INCIDENTAL) and not (is_path and ".params." in key)

@@ -1,0 +1,81 @@
+"""From `solver.optimizer` to a torch optimizer that is right on flat shards."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dstrain.config.schema import Optimizer
+from dstrain.config.targets import Recipe, resolve
+from dstrain.errors import UserError
+from dstrain.solver.groups import parameter_groups
+from dstrain.solver.trust_ratio import TrustRatioOptimizer
+
+OPTIMIZERS = {
+    "sgd": "torch.optim.SGD",
+    "adam": "torch.optim.Adam",
+    "adamw": "torch.optim.AdamW",
+    "lars": "dstrain.solver.trust_ratio.Lars",
+    "lamb": "dstrain.solver.trust_ratio.Lamb",
+}
+
+
+def optimizer_recipe(key: str, config: Optimizer) -> Recipe:
+    recipe = resolve(key, config, OPTIMIZERS, positional=1)
+    if config.target in OPTIMIZERS and "fused" in inspect.signature(recipe.factory).parameters:
+        recipe = replace(recipe, params={"fused": not recipe.params.get("foreach")} | recipe.params)
+    try:
+        _sample(recipe)
+    except (ValueError, TypeError, RuntimeError, IndexError) as error:
+        raise UserError(f"{key}.params: {error}") from None
+    if config.target not in OPTIMIZERS and not _is_element_wise(recipe.build):
+        raise UserError(
+            f"{key}.target: {config.target} does not treat each element alike, so it would learn something else on "
+            f"each ZeRO stage. Use an element-wise optimizer, or one of {', '.join(OPTIMIZERS)}."
+        )
+    return recipe
+
+
+def base_rate(recipe: Recipe) -> float:
+    return float(_sample(recipe).defaults["lr"])
+
+
+def build_optimizer(recipe: Recipe, config: Optimizer, module: nn.Module) -> torch.optim.Optimizer:
+    rules = getattr(recipe.factory, "default_rules", [])
+    groups = parameter_groups(recipe.key, module, config, _sample(recipe).defaults, rules)
+    return recipe.build(groups)
+
+
+def _sample(recipe: Recipe) -> torch.optim.Optimizer:
+    return recipe.build([nn.Parameter(torch.zeros(1))])
+
+
+def _is_element_wise(build: Callable[[list[nn.Parameter]], Any]) -> bool:
+    """Whether a large matrix, and the same numbers as two flat shards, take the same steps."""
+    numbers = (
+        torch.randn(4, 128, 128, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.1, 2, 128)[:, None]
+    )
+
+    def trained(cut: Callable[[Tensor], Any]) -> Tensor:
+        parameters = [nn.Parameter(piece.clone()) for piece in cut(numbers[0])]
+        optimizer = build(parameters)
+        for gradient in numbers[1:]:
+            for parameter, piece in zip(parameters, cut(gradient), strict=True):
+                parameter.grad = piece.clone()
+            optimizer.step()
+        return torch.cat([parameter.detach().flatten() for parameter in parameters]) - numbers[0].flatten()
+
+    whole = trained(lambda matrix: [matrix])
+    try:
+        sharded = trained(lambda matrix: matrix.flatten().tensor_split([4096]))
+    except (ValueError, RuntimeError):
+        return False  # it insists on matrices
+    return bool((whole - sharded).norm() <= 1e-4 * whole.norm())
+
+
+def follow_shards(optimizer: torch.optim.Optimizer, partitions: Any) -> None:
+    if isinstance(optimizer, TrustRatioOptimizer) and partitions.sharded:
+        optimizer.places = {part.master: [segment.place for segment in part.segments] for part in partitions.all}

@@ -1,0 +1,109 @@
+"""Classification, with label smoothing, mixup and CutMix."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from dstrain.config.schema import Fraction, NonNegative
+from dstrain.errors import UserError
+from dstrain.tasks.base import Loss, Step, Task
+
+Batch = Sequence[Tensor]
+
+
+class Classification(Task):
+    best_metric = "top1"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        label_smoothing: Fraction = 0.0,
+        mixup_alpha: NonNegative = 0.0,
+        cutmix_alpha: NonNegative = 0.0,
+        mix_probability: Fraction = 1.0,
+    ) -> None:
+        super().__init__(model)
+        self.label_smoothing = label_smoothing
+        self.mixes = [(mix, alpha) for mix, alpha in [(mixup, mixup_alpha), (cutmix, cutmix_alpha)] if alpha]
+        self.mix_probability = mix_probability
+        # Neighbours are mixed, so the pairs do not depend on how the global batch is cut up.
+        self.sample_group = 2 if self.mixes else 1
+
+    def loss(self, batch: Batch, step: Step) -> Loss:
+        inputs, labels = _unpack(batch)
+        own_share = 1.0
+        if self.mixes and (random := step.random()).random() < self.mix_probability:
+            mix, alpha = self.mixes[random.integers(len(self.mixes))]
+            inputs, own_share = mix(inputs, random.beta(alpha, alpha), random)
+        logits = self._logits(inputs, labels)
+        total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.label_smoothing)
+        if own_share < 1:
+            other = F.cross_entropy(logits, partners(labels), reduction="sum", label_smoothing=self.label_smoothing)
+            total = own_share * total + (1 - own_share) * other
+        return Loss(total)
+
+    def evaluate(self, batch: Batch) -> dict[str, Tensor | float]:
+        inputs, labels = _unpack(batch)
+        logits = self._logits(inputs, labels)
+        hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+        return {
+            "count": len(labels),
+            "loss": F.cross_entropy(logits, labels, reduction="sum"),
+            "top1": (logits.argmax(dim=1) == labels).sum(),
+            "top5": hits.sum(),
+        }
+
+    def preview(self, batch: Batch) -> dict[str, Tensor]:
+        images = batch[0][:16].float()
+        if images.ndim != 4 or images.shape[1] not in (1, 3):
+            return {}
+        return {"input": (images - images.min()) / (images.max() - images.min()).clamp(min=1e-6)}
+
+    def probe(self, batch: Batch) -> int:
+        return len(self.model(batch[0][:2]))
+
+    def _logits(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        logits = self.model(inputs)
+        if not isinstance(logits, Tensor) or logits.ndim != 2:
+            found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+            raise UserError(f"model: classification needs logits of shape [samples, classes], but got {found}.")
+        # On a GPU this check would make the host wait, and the loss kernel asserts the same.
+        if labels.is_cpu and len(wrong := labels[(labels < 0) | (labels >= logits.shape[1])]):
+            raise UserError(f"The data has the label {int(wrong[0])}, but the model has {logits.shape[1]} classes.")
+        return logits.float()
+
+
+def _unpack(batch: Batch) -> tuple[Tensor, Tensor]:
+    if not (isinstance(batch, Sequence) and len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
+        raise UserError("dataloader: classification needs a data set of (tensor, label) pairs.")
+    if batch[1].numel() != len(batch[0]):
+        raise UserError(f"dataloader: a label should be one class number, but has shape {list(batch[1].shape[1:])}.")
+    return batch[0], batch[1].flatten().long()
+
+
+def partners(batch: Tensor) -> Tensor:
+    """The batch with samples 0 and 1 swapped, 2 and 3, and so on."""
+    order = rearrange(torch.arange(len(batch), device=batch.device), "(pair two) -> pair two", two=2)
+    return batch[order.flip(1).flatten()]
+
+
+def mixup(inputs: Tensor, own_share: float, random: np.random.Generator) -> tuple[Tensor, float]:
+    return inputs.lerp(partners(inputs), 1 - own_share), own_share
+
+
+def cutmix(images: Tensor, own_share: float, random: np.random.Generator) -> tuple[Tensor, float]:
+    if images.ndim != 4:
+        raise UserError(f"task.params.cutmix_alpha: CutMix needs images, but a batch has shape {list(images.shape)}.")
+    spans = []
+    for side in images.shape[2:]:
+        centre, half = int(random.integers(side)), int(side * math.sqrt(1 - own_share)) // 2
+        spans.append(slice(max(centre - half, 0), centre + half))
+    patch = partners(images[:, :, spans[0], spans[1]])
+    mixed = images.clone()
+    mixed[:, :, spans[0], spans[1]] = patch
+    return mixed, 1 - patch.numel() / images.numel()

@@ -1,0 +1,35 @@
+"""The script that a launcher starts to go through many runs, each by dstrain's own command line."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from dstrain.cli.train import execute, read_request, start_job
+from dstrain.errors import RunError, UserError
+from dstrain.job.failure import Failure
+from dstrain.ops import ranks
+from dstrain.report import reporter
+
+job = start_job()
+reporter.draw_curves = lambda rows, path: None  # it takes longer than these runs
+plan = Path(sys.argv[-1])
+results = {}
+for name, (arguments, environment) in json.loads(plan.read_text()).items():
+    print(f"=== {name}", flush=True)
+    os.environ.update(environment)
+    try:
+        results[name] = {"status": 0 if execute(*read_request(arguments), job) else 143}
+    except (UserError, RunError) as error:
+        results[name] = {"status": 2 if isinstance(error, UserError) else 1, "error": str(error)}
+        job.say_last_words(Failure(str(error), grace_seconds=20))
+        job.relax()
+    except Exception as error:
+        job.fail(error)
+    for key in environment:
+        del os.environ[key]
+    ranks.barrier()
+    job.stop_requests.requested = False
+if ranks.rank() == 0:
+    plan.with_suffix(".results").write_text(json.dumps(results))
+job.exit(0)
