@@ -4,7 +4,7 @@ DATASETS: dict[str, str] = {
     "image_folder": "dstrain.data.folder.ImageFolder",
     "image_list": "dstrain.data.list_file.ImageList",
     "webdataset": "dstrain.data.tar.WebDataset",
-    "packed": "dstrain.data.pack.Packed",
+    "packed": "dstrain.data.packed.Packed",
     "fashion_mnist": "dstrain.data.small.FashionMnist",
     "digits": "dstrain.data.small.Digits",
     "synthetic_images": "dstrain.data.synthetic.SyntheticImages",

@@ -4,7 +4,7 @@ Workers cut each image to size and draw what else is to happen to it. The device
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple, Self
 
@@ -14,11 +14,11 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeFl
 
 from dstrain.data.crop import Box, Size, random_box
 from dstrain.data.order import Draws
-from dstrain.data.pixel_ops import OPS
+from dstrain.data.pixel_ops import OPS, Op
 
 ERASE_AREA = (0.02, 1 / 3)
 ERASE_ASPECT = (0.3, 1 / 0.3)
-CPU_CHUNK_VALUES = 2**18  # as float32, this much stays in a core's own cache
+ONE_BY_ONE_VALUES = 2**14  # a CPU is faster on such images singly, as they then stay in its cache
 
 # The strength of each operation at a level from 0 to 1, with a sign of ±1.
 RAND_AUGMENT: dict[str, Callable[[float, int], float]] = {
@@ -133,36 +133,54 @@ class ViewBatch:
 
     def finish(self, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
         """Augmented and normalised float32 images, channels_last. `mean` and `std` are on the scale of 255."""
-        with torch.autocast(self.pixels.device.type, enabled=False):
-            pixels = self._augmented(fill=mean.round() if len(mean) == self.pixels.shape[3] else mean.mean().round())
-        count, height, width, _ = pixels.shape
-        images = torch.empty(count, height, width, len(mean), dtype=torch.float32, device=pixels.device)
+        count, height, width, channels = self.pixels.shape
+        fill = (mean if len(mean) == channels else mean.mean()).round().view(-1, 1, 1)
+        one_by_one = self.pixels.is_cpu and height * width * channels >= ONE_BY_ONE_VALUES
+        parts = self._one_by_one(fill) if one_by_one else [self._all_at_once(fill)]
+        images = torch.empty(count, height, width, len(mean), dtype=torch.float32, device=self.pixels.device)
         # Repeated along a row, because the CPU does not vectorise a broadcast over three channels.
         shift, scale = mean.repeat(width), (1 / std).repeat(width)
-        for source, target in zip(pixels.split(self._chunk), images.split(self._chunk), strict=True):
-            target.copy_(source).flatten(2).sub_(shift).mul_(scale)
-        generator = torch.Generator(images.device) if self.erasures else None
-        for row, (box, seed) in self.erasures.items():
-            assert generator is not None
-            patch = images[row][box]
-            patch.copy_(patch.new_empty(patch.shape).normal_(generator=generator.manual_seed(seed)))
+        for part, target in zip(parts, images.split(1 if one_by_one else count), strict=True):
+            _interleave(part, target)
+            target.flatten(2).sub_(shift).mul_(scale)
+        self._erase(images)
         return images.permute(0, 3, 1, 2)
 
-    @property
-    def _chunk(self) -> int:
-        """How many images to work on at a time."""
-        if self.pixels.device.type != "cpu":
-            return len(self.pixels)
-        return max(CPU_CHUNK_VALUES // self.pixels[0].numel(), 1)
+    def _operations(self) -> Iterator[tuple[Op, torch.Tensor, torch.Tensor]]:
+        """Each operation in turn, with its images' rows and strengths."""
+        start = 0
+        for name, count in self.groups:
+            yield OPS[name], self.rows[start : start + count], self.strengths[start : start + count].view(-1, 1, 1, 1)
+            start += count
 
-    def _augmented(self, fill: torch.Tensor) -> torch.Tensor:
-        if not self.groups:
-            return self.pixels
-        pixels, fill, chunk = self.pixels.clone(), fill.view(-1, 1, 1), self._chunk
-        counts = [count for _, count in self.groups]
-        strengths = self.strengths.view(-1, 1, 1, 1).split(counts)
-        for (op, _), op_rows, op_strengths in zip(self.groups, self.rows.split(counts), strengths, strict=True):
-            for rows, strength in zip(op_rows.split(chunk), op_strengths.split(chunk), strict=True):
-                changed = OPS[op](pixels.index_select(0, rows).permute(0, 3, 1, 2), strength, fill)
-                pixels.index_copy_(0, rows, changed.permute(0, 2, 3, 1))
-        return pixels
+    def _all_at_once(self, fill: torch.Tensor) -> torch.Tensor:
+        images = self.pixels.permute(0, 3, 1, 2)
+        if self.groups:
+            images = images.clone()
+        for op, rows, strengths in self._operations():
+            images[rows] = op(images[rows], strengths, fill)
+        return images
+
+    def _one_by_one(self, fill: torch.Tensor) -> list[torch.Tensor]:
+        images = list(self.pixels.permute(0, 3, 1, 2).split(1))
+        for op, rows, strengths in self._operations():
+            for row, strength in zip(rows.tolist(), strengths.split(1), strict=True):
+                images[row] = op(images[row], strength, fill)
+        return images
+
+    def _erase(self, images: torch.Tensor) -> None:
+        if not self.erasures:
+            return
+        generator = torch.Generator(images.device)
+        for row, (box, seed) in self.erasures.items():
+            patch = images[row][box]
+            patch.copy_(patch.new_empty(patch.shape).normal_(generator=generator.manual_seed(seed)))
+
+
+def _interleave(images: torch.Tensor, target: torch.Tensor) -> None:
+    """Copy (n, c, h, w) to (n, h, w, c). Grey fills every channel."""
+    if images.shape[1] == target.shape[3] and images.stride(1) == 1:
+        target.copy_(images.permute(0, 2, 3, 1))
+    else:  # several times faster on the CPU than one transposing copy
+        for channel in range(target.shape[3]):
+            target[..., channel].copy_(images[:, channel % images.shape[1]])

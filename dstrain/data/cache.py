@@ -26,8 +26,8 @@ def cache_budget(local_ranks: int) -> int:
     return int(min(limits) * MEMORY_SHARE / local_ranks)
 
 
-def pixels_at(buffer: mmap.mmap | np.ndarray, offset: int, shape: list[int]) -> np.ndarray:
-    return np.frombuffer(buffer, np.uint8, math.prod(shape), offset).reshape(shape)  # type: ignore[arg-type]
+def pixels_at(buffer: mmap.mmap, offset: int, shape: list[int]) -> np.ndarray:
+    return np.frombuffer(buffer, np.uint8, math.prod(shape), offset).reshape(shape)
 
 
 class PixelCache:

@@ -19,7 +19,7 @@ def resize(image: np.ndarray, size: Size, interpolation: str) -> np.ndarray:
     if image.shape[:2] == size:
         return image
     # torch's vectorised uint8 kernel needs packed channels_last pixels.
-    pixels = torch.from_numpy(np.require(image, requirements="CW")).unsqueeze(0).permute(0, 3, 1, 2)
+    pixels = torch.from_numpy(np.require(image, requirements=("C", "W"))).unsqueeze(0).permute(0, 3, 1, 2)
     if interpolation == "nearest":
         resized = F.interpolate(pixels, size, mode="nearest-exact")
     else:

@@ -39,13 +39,14 @@ def read_image(file: str, offset: int = 0, length: int | None = None) -> np.ndar
             raise UserError(
                 f"the file has {length:,} bytes; the limit is {MAX_FILE_BYTES:,}" if length else "empty file"
             )
-        data = os.pread(stream.fileno(), length, offset)
+        data = bytearray(length)
+        if os.preadv(stream.fileno(), [data], offset) < length:
+            raise UserError("the file ends too early")
     if data.startswith(PILLOW_SIGNATURES):
         return _decode_with_pillow(data)
-    encoded = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-    metadata = get_image_metadata(encoded)
+    metadata = get_image_metadata(data)
     _check_pixels(metadata.width, metadata.height, metadata.num_frames)
-    image = decode_image(encoded).numpy()
+    image = decode_image(torch.frombuffer(data, dtype=torch.uint8)).numpy()
     return (image[0] if image.ndim == 4 else image).transpose(1, 2, 0)
 
 
@@ -55,7 +56,7 @@ def _check_pixels(width: int, height: int, frames: int = 1) -> None:
         raise UserError(f"the image has {width}×{height} pixels{animation}; the limit is {MAX_PIXELS:,} in all")
 
 
-def _decode_with_pillow(data: bytes) -> np.ndarray:
+def _decode_with_pillow(data: bytearray) -> np.ndarray:
     from PIL import Image, ImageOps
 
     opened = Image.open(io.BytesIO(data), formats=("BMP", "TIFF", "PPM"))

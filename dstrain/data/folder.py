@@ -25,6 +25,10 @@ class ListedImages(ImageSet):
     def name(self, index: int) -> str:
         return os.path.join(self.folder, self.listing.name(index))
 
+    def location(self) -> dict[str, Path]:
+        """The parameters that say where the images lie. With them a pack finds its source again."""
+        return {"root": self.folder}
+
     def file_of(self, index: int) -> str:
         return self.name(index)
 
@@ -44,9 +48,6 @@ class ImageFolder(ListedImages):
     def __post_init__(self) -> None:
         root = existing_folder(self.root)
         self.use_listing(root, remembered(("folder", root.resolve()), lambda: _scan(root)))
-
-    def location(self) -> dict[str, Path]:
-        return {"root": self.folder}
 
 
 def existing_folder(path: Path | str) -> Path:

@@ -1,10 +1,10 @@
 """What all built-in image sets share: their settings, their classes, and the way from pixels to a batch."""
 
+import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -76,19 +76,13 @@ class ImageSet:
     def name(self, index: int) -> str:
         return f"sample {index}"
 
-    def location(self) -> dict[str, Path]:
-        """The parameters that say where the images lie. With them a pack finds its source again."""
-        return {}
-
-    def file_of(self, index: int) -> str | None:
-        return None
-
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        """A finished image and its label, augmented as in evaluation with seed 0."""
-        images, labels = self.finish(self.collate([self.sample(index, Draws(0, "eval", index))]))
+        """A finished image and its label, for a user's data set that wraps this one. The loaders seed `random`."""
+        draws = Draws(random.getrandbits(64) if self.augment else 0)
+        images, labels = self.finish(self.stack([self.sample(int(index), draws)]))
         return images[0], int(labels[0])
 
     def fingerprint(self) -> dict[str, str | int]:
@@ -137,8 +131,6 @@ class ImageSet:
 
     def prepare(self, local_ranks: int) -> None:
         """Set up what workers share. A loader calls this before it forks them."""
-        if self.augment and self.augment.rand_augment:
-            import torchvision  # noqa: F401  (now, and not in the middle of a step)
         if self.in_memory or not self.cache or self._cache is not None:
             return
         budget = cache_budget(local_ranks)
@@ -179,7 +171,7 @@ class ImageSet:
     def sample(self, index: int, draws: Draws, side: int | None = None) -> tuple[View, int]:
         return self.view(self.pixels(index), draws, side), int(self.labels[index])
 
-    def collate(self, samples: list[tuple[View, int]]) -> tuple[ViewBatch, torch.Tensor]:
+    def stack(self, samples: list[tuple[View, int]]) -> tuple[ViewBatch, torch.Tensor]:
         return ViewBatch.of([view for view, _ in samples]), torch.tensor([label for _, label in samples])
 
     def finish(self, batch: tuple[ViewBatch, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:

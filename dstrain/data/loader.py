@@ -12,12 +12,13 @@ import torch
 
 from dstrain.data.images import ImageSet
 from dstrain.data.order import Draws, shuffled
-from dstrain.data.reading import Source, UserSet, read_batch
+from dstrain.data.reading import Source, read_batch, source_of
 from dstrain.data.transfer import HostBatch, concrete
 from dstrain.data.workers import WorkerPool
 from dstrain.errors import UserError
 
 MAX_AUTO_WORKERS = 16
+IN_MEMORY_WORKERS = 2
 CPU_CORES_PER_WORKER = 8
 
 
@@ -48,15 +49,15 @@ class EvalBatch:
 
 def fingerprint(dataset: Any) -> dict[str, str | int]:
     """What a checkpoint stores to tell whether the data set has changed."""
-    return dataset.fingerprint() if isinstance(dataset, ImageSet) else {"samples": len(_source_of(dataset))}
+    return dataset.fingerprint() if isinstance(dataset, ImageSet) else {"samples": len(source_of(dataset))}
 
 
 def auto_workers(dataset: Any, device: torch.device, local_ranks: int) -> int:
     cores = len(os.sched_getaffinity(0)) // local_ranks
+    in_memory = isinstance(dataset, ImageSet) and dataset.in_memory
     if device.type == "cpu":  # workers take their cores from the model
-        in_memory = isinstance(dataset, ImageSet) and dataset.in_memory
         return 0 if in_memory else min(cores // CPU_CORES_PER_WORKER, MAX_AUTO_WORKERS)
-    return min(max(cores - 1, 1), 2 if isinstance(dataset, ImageSet) and dataset.in_memory else MAX_AUTO_WORKERS)
+    return min(max(cores - 1, 1), IN_MEMORY_WORKERS if in_memory else MAX_AUTO_WORKERS)
 
 
 class _Job(NamedTuple):
@@ -66,10 +67,6 @@ class _Job(NamedTuple):
     positions: range
     shuffle: bool = False
     side: int | None = None
-
-
-def _source_of(dataset: Any) -> Source:
-    return dataset if isinstance(dataset, ImageSet) else UserSet(dataset)
 
 
 def _read(source: Source, seed: int, job: _Job) -> HostBatch:
@@ -130,7 +127,7 @@ class TrainLoader(_Loader):
         shuffle: bool = True,
         image_size: Callable[[int], int] | None = None,
     ) -> None:
-        source = _source_of(dataset)
+        source = source_of(dataset)
         self.steps_per_epoch = len(source) // layout.global_batch_size
         if self.steps_per_epoch == 0:
             raise UserError(
@@ -180,7 +177,7 @@ class EvalLoader(_Loader):
         local_ranks: int = 1,
         seed: int = 0,
     ) -> None:
-        source = _source_of(dataset)
+        source = source_of(dataset)
         if len(source) == 0:
             raise UserError("The evaluation set is empty.")
         mine = range(rank * len(source) // world_size, (rank + 1) * len(source) // world_size)

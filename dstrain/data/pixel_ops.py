@@ -1,6 +1,7 @@
 """Operations on uint8 batches of shape (n, c, h, w), with a strength for each image, on any device.
 
-Sums over an image are taken in integers, so that its result does not depend on the others in its batch.
+torchvision's take one strength for a whole batch. These follow Pillow's definitions, as RandAugment does. Sums over
+an image are of whole numbers, so that its result does not depend on the others in its batch.
 """
 
 from collections.abc import Callable
@@ -19,14 +20,27 @@ def _to_uint8(values: Tensor) -> Tensor:
 
 
 def _blend(images: Tensor, other: Tensor, factor: Tensor) -> Tensor:
-    """`other` at factor 0, `images` at factor 1."""
-    return _to_uint8(images.float().mul_(factor).add_(other * (1 - factor)))
+    """`other` at factor 0, `images` at factor 1. Float images are overwritten."""
+    rest = other * (1 - factor)
+    return _to_uint8(images.float().mul_(factor).add_(rest))
+
+
+def _along_rows(per_channel: Tensor, width: int) -> Tensor:
+    """(n, c, 1, 1) repeated to a channels_last row. The CPU does not vectorise a broadcast over three channels."""
+    return per_channel.expand(-1, -1, 1, width).contiguous(memory_format=torch.channels_last)
+
+
+def _over_pixels(reduce: Callable[[Tensor, int], Tensor], images: Tensor) -> Tensor:
+    """Reduces to (n, c, 1, 1), down the columns first, which the CPU vectorises."""
+    count, channels, _, width = images.shape
+    columns = reduce(images.permute(0, 2, 3, 1).flatten(2), 1)
+    return reduce(columns.view(count, width, channels), 1).view(count, channels, 1, 1)
 
 
 def _grey(images: Tensor) -> Tensor:
     if images.shape[1] == 1:
-        return images.float()
-    red, green, blue = images.float().split(1, dim=1)
+        return images
+    red, green, blue = images.split(1, dim=1)
     return (red * 0.299).add_(green * 0.587).add_(blue * 0.114)
 
 
@@ -39,15 +53,28 @@ def invert(images: Tensor, _: Tensor, fill: Tensor) -> Tensor:
 
 
 def auto_contrast(images: Tensor, _: Tensor, fill: Tensor) -> Tensor:
-    from torchvision.transforms.v2.functional import autocontrast
-
-    return autocontrast(images.contiguous())
+    """Stretches each channel that is not flat to the whole range."""
+    low, high = (_over_pixels(reduce, images).float() for reduce in (torch.amin, torch.amax))
+    shift, scale = low.where(high > low, 0), (255 / (high - low)).where(high > low, 1)
+    width = images.shape[3]
+    return _to_uint8(images.float().sub_(_along_rows(shift, width)).mul_(_along_rows(scale, width)))
 
 
 def equalize(images: Tensor, _: Tensor, fill: Tensor) -> Tensor:
-    from torchvision.transforms.v2.functional import equalize
-
-    return equalize(images.contiguous())
+    """Flattens each channel's histogram."""
+    count, channels, height, width = images.shape
+    bins = torch.arange(count * channels * 256, dtype=torch.int32, device=images.device).view(count, channels, 1, 256)
+    pixels = images.int().add_(_along_rows(bins[..., :1], width)).permute(0, 2, 3, 1).flatten()
+    if pixels.is_cpu:
+        histogram = pixels.bincount(minlength=bins.numel())
+    else:  # where bincount would wait for the GPU
+        histogram = bins.new_zeros(bins.numel()).index_add_(0, pixels, torch.ones_like(pixels))
+    histogram = histogram.view_as(bins)
+    up_to = histogram.cumsum(3)
+    step = up_to.where(up_to < height * width, 0).amax(3, keepdim=True) // 255  # leaves out the brightest value
+    table = ((up_to - histogram + step // 2) // step.clamp(min=1)).clamp_(max=255).where(step > 0, bins % 256)
+    equalized = table.to(torch.uint8).flatten().index_select(0, pixels)
+    return equalized.view(count, height, width, channels).permute(0, 3, 1, 2)
 
 
 def posterize(images: Tensor, bits: Tensor, fill: Tensor) -> Tensor:
@@ -55,9 +82,8 @@ def posterize(images: Tensor, bits: Tensor, fill: Tensor) -> Tensor:
 
 
 def solarize(images: Tensor, threshold: Tensor, fill: Tensor) -> Tensor:
-    inverted = images > (threshold - 1).clamp(min=0).to(torch.uint8)
-    inverted |= threshold <= 0
-    return images ^ (inverted.view(torch.uint8) * 255)
+    # The shift gives all ones from the threshold up, and all zeros below it.
+    return images ^ ((threshold.short() - 1 - images.short()) >> 15).to(torch.uint8)
 
 
 def solarize_add(images: Tensor, amount: Tensor, fill: Tensor) -> Tensor:
@@ -69,72 +95,96 @@ def brightness(images: Tensor, factor: Tensor, fill: Tensor) -> Tensor:
 
 
 def contrast(images: Tensor, factor: Tensor, fill: Tensor) -> Tensor:
-    total = _grey(images).round_().int().sum((1, 2, 3), keepdim=True)
-    return _blend(images, total / (images.shape[2] * images.shape[3]), factor)
+    values = images.float()
+    sums = _over_pixels(lambda part, dim: part.sum(dim).double(), values)
+    return _blend(values, _grey(sums.float() / (images.shape[2] * images.shape[3])), factor)
 
 
 def saturation(images: Tensor, factor: Tensor, fill: Tensor) -> Tensor:
-    images = images.contiguous()
-    return _blend(images, _grey(images), factor)
+    planes = images.to(torch.float32, memory_format=torch.contiguous_format)
+    return _blend(planes, _grey(planes), factor)
 
 
 def sharpness(images: Tensor, factor: Tensor, fill: Tensor) -> Tensor:
     """Blends with a 3×3 blur that weighs the centre 5 and its neighbours 1. The border stays."""
     pixels = images.short()
-    rows = pixels[:, :, :-2] + pixels[:, :, 1:-1] + pixels[:, :, 2:]
-    total = rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:] + 4 * pixels[:, :, 1:-1, 1:-1]
-    result = images.clone()
-    result[:, :, 1:-1, 1:-1] = _blend(images[:, :, 1:-1, 1:-1], total.float().div_(13), factor)
-    return result
+    rows = (pixels[:, :, :-2] + pixels[:, :, 1:-1]).add_(pixels[:, :, 2:])
+    # 13 times the blur's difference from the image.
+    change = (rows[..., :-2] + rows[..., 1:-1]).add_(rows[..., 2:]).sub_(pixels[:, :, 1:-1, 1:-1], alpha=9)
+    values = images.float()
+    values[:, :, 1:-1, 1:-1].add_(change.float().mul_((1 - factor) / 13))
+    return _to_uint8(values)
 
 
-def _centred_axes(images: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's and each row's distance from the centre, shaped to broadcast to (n, 1, h, w)."""
-    height, width = images.shape[2:]
-    x = torch.arange(width, device=images.device) - (width - 1) / 2
-    y = torch.arange(height, device=images.device) - (height - 1) / 2
-    return x, y[:, None]
-
-
-def _warp(images: Tensor, x: Tensor, y: Tensor, fill: Tensor) -> Tensor:
-    """Takes each pixel from the point (x, y), measured from the centre."""
-    height, width = images.shape[2:]
-    grid = torch.stack(torch.broadcast_tensors(x * (2 / width), y * (2 / height)), dim=-1)[:, 0]
+def _warp(images: Tensor, matrix: list[list[Tensor]], fill: Tensor) -> Tensor:
+    """Takes each pixel from `matrix` @ (x, y, 1), in pixels from the centre. Each entry has shape (n, 1, 1, 1)."""
+    count, _, height, width = images.shape
+    x = (torch.arange(width, device=images.device) - (width - 1) / 2).repeat_interleave(2, output_size=2 * width)
+    y = torch.arange(height, device=images.device)[:, None] - (height - 1) / 2
+    # Each column of the matrix, scaled to grid_sample's range of ±1 and repeated along a row.
+    per_x, per_y, offset = (
+        torch.cat([for_x * (2 / width), for_y * (2 / height)], dim=3).repeat(1, 1, 1, width)
+        for for_x, for_y in zip(*matrix, strict=True)
+    )
+    grid = (per_y * y).add_(per_x * x + offset).view(count, height, width, 2)
     # Outside the image grid_sample gives 0, which becomes the fill colour.
-    shifted = images.contiguous().float().sub_(fill)
+    shifted = images.float().sub_(_along_rows(fill[None], width))
     return _to_uint8(F.grid_sample(shifted, grid, align_corners=False).add_(fill))
 
 
 def rotate(images: Tensor, degrees: Tensor, fill: Tensor) -> Tensor:
-    x, y = _centred_axes(images)
     angle = degrees.double().deg2rad()  # in float32 the last bit could depend on the place in the batch
-    cos, sin = angle.cos().float(), angle.sin().float()
-    return _warp(images, cos * x - sin * y, sin * x + cos * y, fill)
-
-
-def shear_x(images: Tensor, slope: Tensor, fill: Tensor) -> Tensor:
-    x, y = _centred_axes(images)
-    return _warp(images, x + slope * (y + images.shape[2] / 2), y, fill)
+    cos, sin, zero = angle.cos().float(), angle.sin().float(), torch.zeros_like(degrees)
+    return _warp(images, [[cos, -sin, zero], [sin, cos, zero]], fill)
 
 
 def shear_y(images: Tensor, slope: Tensor, fill: Tensor) -> Tensor:
-    x, y = _centred_axes(images)
-    return _warp(images, x, y + slope * (x + images.shape[3] / 2), fill)
+    one, zero = torch.ones_like(slope), torch.zeros_like(slope)
+    return _warp(images, [[one, zero, zero], [slope, one, slope * (images.shape[3] / 2)]], fill)
 
 
-def translate_y(images: Tensor, share: Tensor, fill: Tensor) -> Tensor:
-    """Moves by whole pixels, which loses no sharpness."""
+def _shifted_rows(images: Tensor, shifts: Tensor, length: int, fill: Tensor) -> Tensor:
+    """`length` pixels of each row, starting `shifts` (n, h) whole pixels to the right. Far cheaper than a warp."""
     count, channels, height, width = images.shape
-    source = torch.arange(height, device=images.device) + (share.view(count, 1) * height).round().long()
-    source = source.where((source >= 0) & (source < height), height)
-    blank = fill.to(torch.uint8).expand(count, channels, 1, width)
-    rows = torch.cat([images.permute(0, 2, 3, 1), blank.permute(0, 2, 3, 1)], dim=1).flatten(0, 1)
-    source += torch.arange(count, device=images.device)[:, None] * (height + 1)
-    return rows.index_select(0, source.flatten()).view(count, height, width, channels).permute(0, 3, 1, 2)
+    # All rows on one line, with enough fill colour between them for any window.
+    pitch = length + width
+    line = _blank(fill, (count * height + 1, pitch))
+    line[:-1, length:] = images.permute(0, 2, 3, 1).flatten(0, 1)
+    starts = shifts.long().clamp_(-length, width).flatten() + length
+    starts += torch.arange(count * height, device=images.device) * pitch
+    windows = line.flatten().unfold(0, length * channels, channels)
+    return windows.index_select(0, starts).view(count, height, length, channels).permute(0, 3, 1, 2)
+
+
+def _blank(fill: Tensor, size: tuple[int, int]) -> Tensor:
+    """(h, w, c) of fill colour."""
+    return _along_rows(fill[None].to(torch.uint8), size[1])[0].permute(1, 2, 0).expand(*size, -1).clone()
+
+
+def shear_x(images: Tensor, slope: Tensor, fill: Tensor) -> Tensor:
+    height, width = images.shape[2:]
+    shifts = slope * (torch.arange(height, device=images.device)[:, None] + 0.5)
+    whole = shifts.floor()
+    rows = _shifted_rows(images, whole[:, 0, :, 0], width + 1, fill)
+    # In 128ths of a pixel, which keeps the products within int16.
+    pixels, fraction = rows.short(), ((shifts - whole) * 128).round_().short()
+    change = (pixels[..., 1:] - pixels[..., :-1]).mul_(fraction).add_(64).bitwise_right_shift_(7)
+    return change.add_(pixels[..., :-1]).to(torch.uint8)
 
 
 def translate_x(images: Tensor, share: Tensor, fill: Tensor) -> Tensor:
-    return translate_y(images.transpose(2, 3), share, fill).transpose(2, 3)
+    """Moves by whole pixels, which loses no sharpness."""
+    height, width = images.shape[2:]
+    return _shifted_rows(images, (share.view(-1, 1) * width).round().expand(-1, height), width, fill)
+
+
+def translate_y(images: Tensor, share: Tensor, fill: Tensor) -> Tensor:
+    count, channels, height, width = images.shape
+    rows = torch.cat([images.permute(0, 2, 3, 1).flatten(0, 1), _blank(fill, (1, width))])
+    source = torch.arange(height, device=images.device) + (share.view(count, 1) * height).round().long()
+    first = torch.arange(count, device=images.device)[:, None] * height
+    source = (first + source).where((source >= 0) & (source < height), len(rows) - 1)
+    return rows.index_select(0, source.flatten()).view(count, height, width, channels).permute(0, 3, 1, 2)
 
 
 OPS: dict[str, Op] = {

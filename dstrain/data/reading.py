@@ -41,7 +41,7 @@ class UserSet:
         random.seed(draws.below(2**63))
         return self.dataset[index]
 
-    def collate(self, samples: list[Any]) -> Any:
+    def stack(self, samples: list[Any]) -> Any:
         try:
             return getattr(self.dataset, "collate", default_collate)(samples)
         except Exception as error:
@@ -55,6 +55,12 @@ class UserSet:
 
 
 Source = ImageSet | UserSet
+
+
+def source_of(dataset: Any) -> Source:
+    """A user's subclass of an image set that has its own __getitem__ is read through that."""
+    built_in = isinstance(dataset, ImageSet) and type(dataset).__getitem__ is ImageSet.__getitem__
+    return dataset if built_in else UserSet(dataset)
 
 
 def cause_of(error: Exception) -> str:
@@ -81,7 +87,7 @@ def read_batch(source: Source, picks: Sequence[tuple[int, Draws]], *, replace: b
                 unreadable.append(f"{source.name(index)}: {cause_of(error)}")
                 if replace:
                     samples.append(_replacement(source, index, draws, side))
-        batch = source.collate(samples or [_replacement(source, 0, Draws("filler"), side)])
+        batch = source.stack(samples or [_replacement(source, 0, Draws("filler"), side)])
     return HostBatch(batch, unreadable, counts=bool(samples))
 
 

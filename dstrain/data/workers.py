@@ -11,6 +11,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import traceback
 import weakref
 from collections import deque
@@ -117,6 +118,7 @@ def _fork(work: Callable[[Any], Any]) -> _Worker:
         end.settimeout(None)  # whatever socket.setdefaulttimeout says
     theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
     parent = os.getpid()
+    sys.stdout.flush()  # or a worker that prints would repeat what is in the buffer
     # Blocked across the fork, so that none can arrive before the worker ignores them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
