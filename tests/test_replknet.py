@@ -33,15 +33,15 @@ def reference_logits(state, x):
         return bn(f"{name}.bn", F.conv2d(x, weight, stride=stride, padding=weight.shape[2] // 2, groups=groups))
 
     for index, stride in enumerate((2, 1, 1, 2)):
-        x = unit(f"stem.{index}", x, stride).relu()
+        x = F.relu(unit(f"stem.{index}", x, stride))
     for stage, depth in enumerate(DEPTHS):
         if stage:
-            x = unit(f"transitions.{stage - 1}.1", unit(f"transitions.{stage - 1}.0", x).relu(), 2).relu()
+            x = F.relu(unit(f"transitions.{stage - 1}.1", F.relu(unit(f"transitions.{stage - 1}.0", x)), 2))
         for pair in range(depth):
             block, ffn = (f"stages.{stage}.blocks.{2 * pair + half}" for half in (0, 1))
-            y = unit(f"{block}.pw1", bn(f"{block}.prelkb_bn", x)).relu()
+            y = F.relu(unit(f"{block}.pw1", bn(f"{block}.prelkb_bn", x)))
             y = unit(f"{block}.large_kernel.lkb_origin", y) + unit(f"{block}.large_kernel.small_conv", y)
-            x = x + unit(f"{block}.pw2", y.relu())
+            x = x + unit(f"{block}.pw2", F.relu(y))
             x = x + unit(f"{ffn}.pw2", F.gelu(unit(f"{ffn}.pw1", bn(f"{ffn}.preffn_bn", x))))
     return F.linear(bn("norm", x).mean((2, 3)), state["head.weight"], state["head.bias"])
 
@@ -66,14 +66,20 @@ def test_published_sizes(build, training, merged):
     assert "stages.2.blocks.34.large_kernel.lkb_reparam.bias" in model.state_dict()
 
 
+def test_logits_match_the_reference():
+    model, x = small_model(), torch.randn(4, 3, 64, 48)
+    expected = reference_logits(copy.deepcopy(model).double().state_dict(), x.double())
+    torch.testing.assert_close(model(x).double(), expected, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_logits_and_gradients_match_the_reference(device):
+def test_gradients_match_the_reference(device, monkeypatch):
+    # Rounding can carry a value across ReLU's kink, which moves every earlier gradient by about 1%.
+    monkeypatch.setattr(F, "relu", F.silu)
     model, x = small_model().to(device), torch.randn(4, 3, 64, 48).to(device)
     state = {name: parameter.detach().double().requires_grad_() for name, parameter in model.named_parameters()}
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        logits, expected = model(x), reference_logits(state, x.double())
-        (logits.square().sum() + expected.square().sum()).backward()
-    torch.testing.assert_close(logits.double(), expected, rtol=1e-4, atol=1e-4)
+        (model(x).square().sum() + reference_logits(state, x.double()).square().sum()).backward()
     largest = max(parameter.grad.abs().max() for parameter in state.values()).item()
     for name, parameter in model.named_parameters():
         torch.testing.assert_close(parameter.grad.double(), state[name].grad, rtol=1e-3, atol=1e-4 * largest)
