@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeFl
 
 from dstrain.data.crop import Box, Size, random_box
 from dstrain.data.order import Draws
-from dstrain.data.pixel_ops import OPS, Op
+from dstrain.data.pixel_ops import OPS, Op, interleave
 
 ERASE_AREA = (0.02, 1 / 3)
 ERASE_ASPECT = (0.3, 1 / 0.3)
@@ -141,7 +141,7 @@ class ViewBatch:
         # Repeated along a row, because the CPU does not vectorise a broadcast over three channels.
         shift, scale = mean.repeat(width), (1 / std).repeat(width)
         for part, target in zip(parts, images.split(1 if one_by_one else count), strict=True):
-            _interleave(part, target)
+            interleave(part, target)
             target.flatten(2).sub_(shift).mul_(scale)
         self._erase(images)
         return images.permute(0, 3, 1, 2)
@@ -175,12 +175,3 @@ class ViewBatch:
         for row, (box, seed) in self.erasures.items():
             patch = images[row][box]
             patch.copy_(patch.new_empty(patch.shape).normal_(generator=generator.manual_seed(seed)))
-
-
-def _interleave(images: torch.Tensor, target: torch.Tensor) -> None:
-    """Copy (n, c, h, w) to (n, h, w, c). Grey fills every channel."""
-    if images.shape[1] == target.shape[3] and images.stride(1) == 1:
-        target.copy_(images.permute(0, 2, 3, 1))
-    else:  # several times faster on the CPU than one transposing copy
-        for channel in range(target.shape[3]):
-            target[..., channel].copy_(images[:, channel % images.shape[1]])

@@ -44,7 +44,7 @@ def read_image(file: str, offset: int = 0, length: int | None = None) -> np.ndar
             raise UserError("the file ends too early")
     if data.startswith(PILLOW_SIGNATURES):
         return _decode_with_pillow(data)
-    metadata = get_image_metadata(data)
+    metadata = get_image_metadata(data)  # type: ignore[arg-type]
     _check_pixels(metadata.width, metadata.height, metadata.num_frames)
     image = decode_image(torch.frombuffer(data, dtype=torch.uint8)).numpy()
     return (image[0] if image.ndim == 4 else image).transpose(1, 2, 0)

@@ -8,7 +8,8 @@ import numpy as np
 
 from dstrain.data.decode import IMAGE_SUFFIXES, read_image
 from dstrain.data.images import ImageSet, digest
-from dstrain.data.listing import Listing, class_name, is_stray, remembered
+from dstrain.data.labels import class_name
+from dstrain.data.listing import Listing, is_stray, remembered
 from dstrain.errors import UserError, suggest
 
 SPLIT_NAMES = {"train", "val", "valid", "validation", "test"}

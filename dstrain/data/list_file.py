@@ -1,18 +1,24 @@
 """Images named in a text file, with a path and a label on each line."""
 
+import csv
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 
 from dstrain.data.decode import IMAGE_SUFFIXES
 from dstrain.data.folder import ListedImages, existing_folder
-from dstrain.data.listing import Listing, number_labels, remembered
+from dstrain.data.labels import number_labels
+from dstrain.data.listing import Listing, remembered
 from dstrain.errors import UserError
 
 MAX_LINE_CHARACTERS = 8192
 FILES_CHECKED = 100
-MISSING_LABELS = {"#N/A", "NaN", "nan", "NULL", "null"}
+MISSING_LABELS = {"", "#N/A", "NaN", "nan", "NULL", "null"}
+PATH_COLUMNS = ("path", "filepath", "imagepath", "file", "filename", "image")
+LABEL_COLUMNS = ("label", "class", "classname", "category", "target")
 
 _SUFFIX = "(?i:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
 # The image's suffix marks the end of the path, so that a path may hold any separator.
@@ -46,42 +52,62 @@ class ImageList(ListedImages):
 
 def _parse(file: Path) -> Listing:
     paths: list[str] = []
-    texts: list[str] = []
+    labels: list[str] = []
     line_numbers: list[int] = []
-    labels: dict[str, str | None] = {}
-    header = None
+    split: Callable[[str], tuple[str, str]] = _split_after_path
+    has_header = False
     for number, line in enumerate(_lines(file), 1):
-        if line.startswith("#"):
+        if not line.strip(",;|\t ") or line.startswith("#"):
             continue
-        if row := ROW.fullmatch(line):
-            quoted, bare, rest = row.groups()
-            if (label := labels.get(rest) or labels.setdefault(rest, _label(rest))) is None:
-                raise UserError(
-                    f"{file}:{number}: expected one label after the path, but found {rest!r}. "
-                    "Remove other columns, and put a label that holds a separator in double quotes."
-                )
-            paths.append((bare or quoted.replace('""', '"')).replace("\\", "/"))
-            texts.append(label)
-            line_numbers.append(number)
-        elif not line.strip(",;|\t "):
+        if not paths and not has_header and (_splitter_for(line) or not re.search(r"[./\\\d]", line)):
+            has_header, split = True, _splitter_for(line) or split
             continue
-        elif not paths and header is None and not re.search(r"[./\\\d]", line):
-            header = line
-        else:
-            raise UserError(
-                f"{file}:{number}: expected an image's path and then its label, such as 'cats/1.jpg cat', "
-                f"but found {line[:100]!r}."
-            )
+        try:
+            path, label = split(line)
+            if label in MISSING_LABELS:
+                raise ValueError("the label is missing")
+        except (ValueError, csv.Error) as error:
+            raise UserError(f"{file}:{number}: {error}. The line is {line[:200]!r}.") from None
+        paths.append(path.replace("\\", "/"))
+        labels.append(label)
+        line_numbers.append(number)
     if not paths:
         raise UserError(f"{file} lists no images.")
-    return Listing.of(paths, *number_labels(texts, lambda index: f"{file}:{line_numbers[index]}"))
+    return Listing.of(paths, *number_labels(labels, lambda index: f"{file}:{line_numbers[index]}"))
 
 
-def _label(text: str) -> str | None:
+def _split_after_path(line: str) -> tuple[str, str]:
+    if not (row := ROW.fullmatch(line.strip())):
+        raise ValueError("expected an image's path and then its label, such as 'cats/1.jpg cat'")
+    quoted, bare, rest = row.groups()
+    return bare or quoted.replace('""', '"'), _label(rest)
+
+
+@lru_cache(2**15)
+def _label(text: str) -> str:
     if not (match := LABEL.fullmatch(text)):
+        raise ValueError(
+            "expected one label after the path. Put a label that holds a separator in double quotes; "
+            "with more columns, add a first line that names two of them 'path' and 'label'"
+        )
+    return (match[2] or match[1].replace('""', '"')).strip()
+
+
+def _splitter_for(header: str) -> Callable[[str], tuple[str, str]] | None:
+    """Picks the columns that `header` names, unless they are just a path and then a label."""
+    separator = max("\t;,|", key=header.count)
+    names = [re.sub("[^a-z]", "", name.lower()) for name in header.split(separator)]
+    path, label = (next((names.index(n) for n in known if n in names), None) for known in (PATH_COLUMNS, LABEL_COLUMNS))
+    if path is None or label is None or (path, label, len(names)) == (0, 1, 2):
         return None
-    label = (match[2] or match[1].replace('""', '"')).strip()
-    return label if label and label not in MISSING_LABELS else None
+    return partial(_split_columns, separator, len(names), path, label)
+
+
+def _split_columns(separator: str, count: int, path: int, label: int, line: str) -> tuple[str, str]:
+    cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    if len(cells) <= max(path, label) or any(cells[count:]) or not cells[path]:
+        raise ValueError(f"expected the {count} columns that the first line names")
+    return cells[path], cells[label]
 
 
 def _lines(file: Path) -> list[str]:
@@ -94,7 +120,7 @@ def _lines(file: Path) -> list[str]:
         raise UserError(f"{file} cannot be read: {error.strerror}.") from error
     if "\0" in text:
         raise UserError(f"{file} is not UTF-8 text: it holds zero bytes. Save the file as UTF-8.")
-    lines = [line.strip() for line in text.split("\n")]
+    lines = [line.strip(" ") for line in text.split("\n")]
     if len(longest := max(lines, key=len)) > MAX_LINE_CHARACTERS:
         raise UserError(f"{file}:{lines.index(longest) + 1}: the line has over {MAX_LINE_CHARACTERS} characters.")
     return lines

@@ -5,10 +5,8 @@ Arrays, unlike a million Python strings, are not copied into each worker as it r
 
 import json
 import os
-import re
 import tempfile
 import time
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,11 +18,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from dstrain.data.images import digest
-from dstrain.errors import UserError
 
 INDEX_VERSION = 1
-MAX_CLASSES = 2**22
-NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?")
 # A file changed this recently could change again with the same time stamp.
 SETTLE_SECONDS = 2
 
@@ -66,28 +61,6 @@ class Listing:
             arrays = {key: stored.get_tensor(key) for key in ("text", "ends", "labels", "places")}
             metadata = stored.metadata()
         return cls(**arrays, classes=json.loads(metadata["classes"])), json.loads(metadata["notes"])
-
-
-def class_name(text: str) -> str:
-    """macOS spells accents with other code points than Linux and Windows do."""
-    return unicodedata.normalize("NFC", text)
-
-
-def number_labels(texts: Sequence[str], place: Callable[[int], str]) -> tuple[list[int], list[str]]:
-    """Labels and class names. Whole numbers are their own labels; names are numbered in sorted order."""
-    distinct = set(texts)
-    if all(NUMBER.fullmatch(text) for text in distinct):
-        values = {text: float(text) for text in distinct}
-        if bad := {text for text, value in values.items() if not (0 <= value < MAX_CLASSES and value.is_integer())}:
-            at = next(index for index, text in enumerate(texts) if text in bad)
-            raise UserError(f"{place(at)}: the label {texts[at]} is not a whole number from 0 to {MAX_CLASSES - 1}.")
-        numbers = {text: int(value) for text, value in values.items()}
-        classes = [str(number) for number in range(max(numbers.values()) + 1)]
-    else:
-        classes = sorted({class_name(text) for text in distinct})
-        by_name = {name: number for number, name in enumerate(classes)}
-        numbers = {text: by_name[class_name(text)] for text in distinct}
-    return [numbers[text] for text in texts], classes
 
 
 def is_stray(name: str) -> bool:

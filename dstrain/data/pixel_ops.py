@@ -14,6 +14,15 @@ from torch import Tensor
 Op = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
+def interleave(images: Tensor, target: Tensor) -> None:
+    """Copy (n, c, h, w) to (n, h, w, c). Grey fills every channel."""
+    if images.shape[1] == target.shape[3] and images.is_contiguous(memory_format=torch.channels_last):
+        target.copy_(images.permute(0, 2, 3, 1))
+    else:  # several times faster on the CPU than one transposing copy
+        for channel in range(target.shape[3]):
+            target[..., channel].copy_(images[:, channel % images.shape[1]])
+
+
 def _to_uint8(values: Tensor) -> Tensor:
     # By way of int32, for which the CPU has a vector instruction.
     return values.add_(0.5).clamp_(0, 255).to(torch.int32).to(torch.uint8)
@@ -116,31 +125,19 @@ def sharpness(images: Tensor, factor: Tensor, fill: Tensor) -> Tensor:
     return _to_uint8(values)
 
 
-def _warp(images: Tensor, matrix: list[list[Tensor]], fill: Tensor) -> Tensor:
-    """Takes each pixel from `matrix` @ (x, y, 1), in pixels from the centre. Each entry has shape (n, 1, 1, 1)."""
+def rotate(images: Tensor, degrees: Tensor, fill: Tensor) -> Tensor:
     count, _, height, width = images.shape
-    x = (torch.arange(width, device=images.device) - (width - 1) / 2).repeat_interleave(2, output_size=2 * width)
+    angle = degrees.double().deg2rad()  # in float32 the last bit could depend on the place in the batch
+    cos, sin = angle.cos().float(), angle.sin().float()
+    x = torch.arange(width, device=images.device)[:, None] - (width - 1) / 2
     y = torch.arange(height, device=images.device)[:, None] - (height - 1) / 2
-    # Each column of the matrix, scaled to grid_sample's range of ±1 and repeated along a row.
-    per_x, per_y, offset = (
-        torch.cat([for_x * (2 / width), for_y * (2 / height)], dim=3).repeat(1, 1, 1, width)
-        for for_x, for_y in zip(*matrix, strict=True)
-    )
-    grid = (per_y * y).add_(per_x * x + offset).view(count, height, width, 2)
+    # How far a step along x, and along y, moves the source point, in grid_sample's range of ±1.
+    per_x = torch.cat([cos * (2 / width), sin * (2 / height)], dim=3)
+    per_y = torch.cat([sin * (-2 / width), cos * (2 / height)], dim=3).expand(-1, -1, width, -1)
+    grid = (per_y.flatten(2) * y).add_((per_x * x).flatten(2)).view(count, height, width, 2)
     # Outside the image grid_sample gives 0, which becomes the fill colour.
     shifted = images.float().sub_(_along_rows(fill[None], width))
     return _to_uint8(F.grid_sample(shifted, grid, align_corners=False).add_(fill))
-
-
-def rotate(images: Tensor, degrees: Tensor, fill: Tensor) -> Tensor:
-    angle = degrees.double().deg2rad()  # in float32 the last bit could depend on the place in the batch
-    cos, sin, zero = angle.cos().float(), angle.sin().float(), torch.zeros_like(degrees)
-    return _warp(images, [[cos, -sin, zero], [sin, cos, zero]], fill)
-
-
-def shear_y(images: Tensor, slope: Tensor, fill: Tensor) -> Tensor:
-    one, zero = torch.ones_like(slope), torch.zeros_like(slope)
-    return _warp(images, [[one, zero, zero], [slope, one, slope * (images.shape[3] / 2)]], fill)
 
 
 def _shifted_rows(images: Tensor, shifts: Tensor, length: int, fill: Tensor) -> Tensor:
@@ -149,7 +146,7 @@ def _shifted_rows(images: Tensor, shifts: Tensor, length: int, fill: Tensor) -> 
     # All rows on one line, with enough fill colour between them for any window.
     pitch = length + width
     line = _blank(fill, (count * height + 1, pitch))
-    line[:-1, length:] = images.permute(0, 2, 3, 1).flatten(0, 1)
+    interleave(images, line[:-1].view(count, height, pitch, channels)[:, :, length:])
     starts = shifts.long().clamp_(-length, width).flatten() + length
     starts += torch.arange(count * height, device=images.device) * pitch
     windows = line.flatten().unfold(0, length * channels, channels)
@@ -170,6 +167,10 @@ def shear_x(images: Tensor, slope: Tensor, fill: Tensor) -> Tensor:
     pixels, fraction = rows.short(), ((shifts - whole) * 128).round_().short()
     change = (pixels[..., 1:] - pixels[..., :-1]).mul_(fraction).add_(64).bitwise_right_shift_(7)
     return change.add_(pixels[..., :-1]).to(torch.uint8)
+
+
+def shear_y(images: Tensor, slope: Tensor, fill: Tensor) -> Tensor:
+    return shear_x(images.transpose(2, 3), slope, fill).transpose(2, 3)
 
 
 def translate_x(images: Tensor, share: Tensor, fill: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ import numpy as np
 
 from dstrain.data.decode import IMAGE_SUFFIXES, read_image
 from dstrain.data.folder import ListedImages
-from dstrain.data.listing import Listing, is_stray, number_labels, remembered
+from dstrain.data.labels import number_labels
+from dstrain.data.listing import Listing, is_stray, remembered
 from dstrain.errors import UserError
 
 MAX_LABEL_BYTES = 2**20

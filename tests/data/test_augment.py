@@ -42,7 +42,7 @@ PILLOW = {
     "sharpness": (lambda image, factor: ImageEnhance.Sharpness(image).enhance(factor), 1),
     "rotate": (lambda image, degrees: image.rotate(degrees, Image.BILINEAR, fillcolor=fill_for(image)), 1),
     "shear_x": (lambda image, slope: affine(image, 1, slope, 0, 0, 1, 0), 2),
-    "shear_y": (lambda image, slope: affine(image, 1, 0, 0, slope, 1, 0), 1),
+    "shear_y": (lambda image, slope: affine(image, 1, 0, 0, slope, 1, 0), 2),
     "translate_x": (lambda image, share: affine(image, 1, 0, round(share * image.width), 0, 1, 0), 0),
     "translate_y": (lambda image, share: affine(image, 1, 0, 0, 0, 1, round(share * image.height)), 0),
 }

@@ -125,6 +125,7 @@ def test_the_cache_keeps_to_its_budget(folder, monkeypatch, cache, kept):
         "\ufeff{0}\t{3}\r\n\r\n{1}\t{4}  \r\n{2}\t{3}\r\n\r\n",
         "path,label\n{0},{3}\n,\n{1}, {4},\n{2},{3}\n",
         '"file name";"class"\r"{0}";"{3}"\r"{1}";"{4}"\r"{2}";{3}\r',
+        '\tLabel\tnote\tfile_name\n\t{3}\t\t{0}\n1\t{4}\t"a\tb"\t{1}\n2\t{3}\tok\t{2}\n',
         "# made from a.jpg 1\n  {0}    {3}\n{1}|{4}\n{2} {3}\n",
     ],
 )
@@ -149,16 +150,19 @@ def test_list_files_as_people_save_them(folder, text, labels, classes, numbers):
         (b"ant/00 0\nant/01.png 0", r"list\.txt:1: expected an image's path"),
         (b"ant/00.png,0,train\n", r"list\.txt:1: expected one label"),
         (b"ant/00.png 0 5\n", r"list\.txt:1: expected one label"),
-        (b"ant/00.png 0\nant/01.png #N/A", r"list\.txt:2: expected one label"),
-        (b"ant/00.png 0\nant/01.png -1", r"list\.txt:2: the label -1 is not a whole number"),
-        (b"ant/00.png 0.5", "the label 0.5 is not a whole number"),
+        (b"ant/00.png 0\nant/01.png #N/A", r"list\.txt:2: the label is missing"),
+        (b"a.png 0\nb.png 1\nc.png 1?", r"list\.txt:3: the label '1\?' is no number"),
+        (b"a.png Cat\nb.png cat\nc.png cat", r"list\.txt:1: the label 'Cat' is nearly 'cat'"),
+        (b"label,path\ncat,a,b.png", r"list\.txt:2: expected the 2 columns"),
+        (b"ant/00.png 0\nant/01.png -1", r"list\.txt:2: the label '-1' is not a whole number"),
+        (b"ant/00.png 0.5", "the label '0.5' is not a whole number"),
         (b"ant/00.png 99999999999", "is not a whole number from 0 to"),
         (b"ant/00.png 0\ncaf\xe9.png 1", r"list\.txt:2: this is not UTF-8"),
         (b"a" * 10_000, r"list\.txt:1: the line has over"),
         (b"\n", "lists no images"),
         (b"elsewhere/00.png 0", "Set 'root'"),
     ],
-    ids=range(12),
+    ids=lambda value: repr(value)[:30],
 )
 def test_bad_list_files(folder, content, message):
     (folder / "list.txt").write_bytes(content)
