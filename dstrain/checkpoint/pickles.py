@@ -39,7 +39,7 @@ def load_pickle(file: Location) -> Any:
                 )
             with torch.serialization.safe_globals([(type("Record", (Record,), {}), name) for name in named]):
                 return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
-        except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, KeyError, IndexError) as error:
+        except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, LookupError, OSError) as error:
             raise UserError(
                 f"{file} is damaged, or is not a file of plain weights that loads without running code."
             ) from error

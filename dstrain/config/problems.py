@@ -1,6 +1,7 @@
 """Pydantic's validation errors as lines that name the key and the cause."""
 
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -49,6 +50,8 @@ def _suggest_key(path: list[str], annotation: Any) -> str:
     elsewhere = [key for key in known if key[-1] == word and "parts" not in key]
     if len(elsewhere) == 1:
         return f"Did you mean '{'.'.join(elsewhere[0])}'?"
+    if "params" in siblings and not get_close_matches(word, siblings):
+        return f"Did you mean '{'.'.join([*parents, 'params', word])}'?"
     return suggest(word, siblings or {key[-1] for key in known})
 
 

@@ -57,7 +57,16 @@ class Rule(Section):
     """False exempts the parameters from the scaling of LARS and LAMB."""
 
 
+class Task(Component):
+    target: str = "classification"
+
+
+class Scheduler(Component):
+    target: str = "constant"
+
+
 class Optimizer(Component):
+    target: str = "adamw"
     rules: list[Rule] = []
     layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
     """Each layer below the top one gets this factor of the rate of the layer above it."""
@@ -66,8 +75,8 @@ class Optimizer(Component):
 class Optimization(Section):
     """How one part of a task is updated."""
 
-    optimizer: Optimizer = Optimizer(target="adamw")
-    scheduler: Component = Component(target="constant")
+    optimizer: Optimizer = Optimizer()
+    scheduler: Scheduler = Scheduler()
     clip_grad_norm: NonNegative | None = None
     freeze: Patterns = []
     """Patterns for parameters or modules that do not learn."""
@@ -128,7 +137,7 @@ class Dataloader(Section):
 
 class Config(Section):
     seed: Annotated[Natural, Field(lt=2**32)] = 0
-    task: Component = Component(target="classification")
+    task: Task = Task()
     model: Component
     dataloader: Dataloader
     solver: Solver = Solver()

@@ -173,24 +173,16 @@ def _zero_section(user_json: UserJson, precision: Precision) -> dict[str, Any]:
             # Below that, DeepSpeed uses optimizer wrappers that scale fp16 gradients wrongly or hide the masters.
             log.info(f"Half-precision weights run on ZeRO-{least}, which learns the same as ZeRO-{stage} should.")
             stage = least
-    zero = {key: value for key, value in zero.items() if not key.startswith(("offload_", "cpu_offload"))} | {
-        key: _without_auto(zero.get(key) or {}) | {"device": section.device.value}
-        for key, least in {"offload_optimizer": 1, "offload_param": 3}.items()
-        if _offloads(section := getattr(parsed, key), key, stage, least)
-    }
-    if zero.get("offload_optimizer", {}).get("ratio", 1) != 1:
-        raise UserError(
-            f"{user_json.origin}: dstrain does not support a partial zero_optimization.offload_optimizer.ratio."
-        )
-    if stage < 3 and "offload_optimizer" in zero:
-        zero["offload_optimizer"]["device"] = "cpu"  # only stage 3 swaps to NVMe
+    kept = {key: value for key, value in zero.items() if not key.startswith(("offload_", "cpu_offload"))}
+    for key, least in {"offload_optimizer": 1, "offload_param": 3}.items():
+        section = getattr(parsed, key)
+        if section is None or section.device == "none":
+            continue
+        if getattr(section, "ratio", 1) != 1:
+            raise UserError(f"{user_json.origin}: dstrain does not support a partial zero_optimization.{key}.ratio.")
+        if stage < least:
+            log.warning(f"zero_optimization.{key} has no effect below ZeRO-{least}.")
+        else:
+            kept[key] = (zero.get(key) or {}) | {"device": "nvme" if section.device == "nvme" and stage == 3 else "cpu"}
     # The gradient norm is the guard against non-finite updates. Stage 1 reduces once, at the end of an update.
-    return zero | {"stage": stage, "compute_grad_norm": True} | ({"overlap_comm": False} if stage < 2 else {})
-
-
-def _offloads(section: Any, key: str, stage: int, least: int) -> bool:
-    if section is None or section.device == "none":
-        return False
-    if stage < least:
-        log.warning(f"zero_optimization.{key} has no effect below ZeRO-{least}.")
-    return stage >= least
+    return kept | {"stage": stage, "compute_grad_norm": True} | ({"overlap_comm": False} if stage < 2 else {})

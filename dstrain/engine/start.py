@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import sys
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -84,6 +85,7 @@ def _start_deepspeed() -> None:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # Left to find its shared-memory operator compatible, DeepSpeed compiles it for a minute.
     deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed(dist.get_backend(), timeout=ranks.TIMEOUT)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from dstrain.config.problems import describe
-from dstrain.config.schema import Component, Config, Optimizer
+from dstrain.config.schema import Component, Config, Optimizer, Scheduler
 from dstrain.errors import UserError
 
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd", "lamb": "lamb"}
@@ -67,7 +67,7 @@ class UserJson:
             params["min_lr"] = found["cos_min_ratio"] * rate if "cos_min_ratio" in found else None
         if "scheduler" not in config.solver.model_fields_set:
             shape = {"warmup_shape": found.get("warmup_type", "log")}
-            config.solver.scheduler = Component(target=_SCHEDULES[kind], params=shape)
+            config.solver.scheduler = Scheduler(target=_SCHEDULES[kind], params=shape)
         self.agree("scheduler.type", _SCHEDULES[kind], "solver.scheduler.target", config.solver.scheduler.target)
         self._merge_params("scheduler", params, config.solver.scheduler)
 

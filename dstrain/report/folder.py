@@ -39,7 +39,7 @@ _SHARED_DISK_SECONDS = 5
 class RunFolder:
     """A store cannot append to a file, so for a run in a store the logs grow in `local` and are uploaded."""
 
-    def __init__(self, location: Location, *, may_hold_a_run: bool) -> None:
+    def __init__(self, location: Location) -> None:
         self.location, self.shelf = location, Shelf(location)
         self.local = Path(location.path)
         self._lock: Lock | None = None
@@ -49,7 +49,7 @@ class RunFolder:
         self._early = BufferingHandler(capacity=10_000)
         LOGGER.addHandler(self._early)
         self._uploaded: dict[Path, tuple[int, int]] = {}
-        found: tuple[list[int], bool] = self._claim(may_hold_a_run) if ranks.rank() == 0 else ([], False)
+        found: tuple[list[int], bool] = self._claim() if ranks.rank() == 0 else ([], False)
         self.steps, self.holds_a_run = ranks.from_first(found)
         """The steps of its checkpoints, newest first, and whether it has any or weights."""
 
@@ -149,7 +149,7 @@ class RunFolder:
         if self._staging:
             self._staging.cleanup()
 
-    def _claim(self, may_hold_a_run: bool) -> tuple[list[int], bool]:
+    def _claim(self) -> tuple[list[int], bool]:
         try:
             self._lock = lock_folder(self.location)
             steps = self.shelf.steps()
@@ -158,12 +158,6 @@ class RunFolder:
             raise
         except Exception as error:  # each store's client has errors of its own
             raise UserError(f"Cannot write to {self.location}: {error}") from None
-        if (steps or has_weights) and not may_hold_a_run:
-            self._lock.release()
-            raise UserError(
-                f"{self.location} is already in use: it holds a run. "
-                "Continue that with --auto_resume, or choose another --name."
-            )
         if not self.location.is_local:
             self._staging = tempfile.TemporaryDirectory(prefix="dstrain-run-")
             self.local = Path(self._staging.name)

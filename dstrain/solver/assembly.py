@@ -1,8 +1,7 @@
 """From a config to the task, its model and its data sets."""
 
 import random
-from collections.abc import Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,18 +28,24 @@ class Assembly:
     classes: list[str] | None
 
 
-def assemble(config: Config, *, pretrained: bool) -> Assembly:
-    """Every target is checked before anything is built. Without `pretrained`, no weights are downloaded."""
+def recipes_of(config: Config, *, pretrained: bool) -> dict[str, Recipe]:
+    """Check every target before anything is built. Without `pretrained`, no weights are downloaded."""
     splits = {"train": config.dataloader.train, "val": config.dataloader.val}
     recipes = {split: resolve(f"dataloader.{split}", given, DATASETS) for split, given in splits.items() if given}
-    task_recipe = resolve("task", config.task, TASKS, positional=1)
-    model_recipe = _model_recipe(config, pretrained)
+    return recipes | {"task": resolve("task", config.task, TASKS, 1), "model": _model_recipe(config, pretrained)}
+
+
+def assemble(config: Config, *, pretrained: bool) -> Assembly:
+    recipes = recipes_of(config, pretrained=pretrained)
+    task_recipe, model_recipe = recipes.pop("task"), recipes.pop("model")
     sets = {split: _build_set(recipe, config.seed) for split, recipe in recipes.items()}
     leading = next(iter(sets.values()))
     classes = list(leading.classes) if isinstance(getattr(leading, "classes", None), list | tuple) else None
     if classes and isinstance(val_set := sets.get("val"), ImageSet) and val_set is not leading:
-        with _blaming("dataloader.val"):
+        try:
             val_set.use_classes(classes)
+        except UserError as error:
+            raise UserError(f"dataloader.val: {error}") from None
     if classes and 0 < (outputs := model_recipe.params.get("num_classes") or 0) < len(classes):
         raise UserError(f"model.params.num_classes is {outputs}, but the data has {len(classes)} classes.")
 
@@ -110,11 +115,3 @@ def _build_set(recipe: Recipe, seed: int) -> Any:
     if not (isinstance(built, ImageSet) or (isinstance(built, Sized) and hasattr(built, "__getitem__"))):
         raise UserError(f"{recipe.key}.target: a data set needs __len__ and __getitem__.")
     return built
-
-
-@contextmanager
-def _blaming(key: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from None

@@ -54,12 +54,15 @@ def run(request: Request, job: Job) -> bool:
     step, and the job ends the process."""
     config = request.config
     layout = choose_layout(config, this_device())
-    _require_complete(request)
+    if not request.evaluate:
+        require_trainable(config)
+    elif not config.dataloader.val:
+        raise UserError("dataloader.val: is required for --evaluate.")
     _tune_kernels(config.solver.deterministic)
     cleanup = ExitStack()
     cleanup.callback(layout.close)
     job.on_failure(lambda _: layout.close())
-    folder = RunFolder(request.folder, may_hold_a_run=request.resume or request.evaluate)
+    folder = RunFolder(request.folder)
     cleanup.callback(folder.close)
     job.on_failure(folder.record_failure)
     finished = (_evaluate if request.evaluate else _train)(request, layout, folder, job, cleanup)
@@ -71,9 +74,12 @@ def run(request: Request, job: Job) -> bool:
 
 def _train(request: Request, layout: Layout, folder: RunFolder, job: Job, cleanup: ExitStack) -> bool:
     config, solver = request.config, request.config.solver
-    folder.require_shared()
+    if folder.holds_a_run and not request.resume:
+        remedy = "Continue that with --auto_resume, or choose another --name."
+        raise UserError(f"{folder.location} is already in use: it holds a run. {remedy}")
     if folder.holds_a_run and not folder.steps:
         raise UserError(f"{folder.location} holds weights but no checkpoint to go on from. Choose another --name.")
+    folder.require_shared()
     weights = open_weights(request.load_path) if request.load_path and not folder.steps else None
     assembly = assemble(config, pretrained=not folder.steps)
     batches = batch_layout(config.dataloader, assembly.task.sample_group)
@@ -142,13 +148,9 @@ def _evaluate(request: Request, layout: Layout, folder: RunFolder, job: Job, cle
     return True
 
 
-def _require_complete(request: Request) -> None:
+def require_trainable(config: Config) -> None:
     """What can be checked before anything is built or written."""
-    solver, loader = request.config.solver, request.config.dataloader
-    if request.evaluate:
-        if not loader.val:
-            raise UserError("dataloader.val: is required for --evaluate.")
-        return
+    solver, loader = config.solver, config.dataloader
     if not loader.train:
         raise UserError("dataloader.train: is required.")
     if not (solver.max_epochs or solver.max_iterations):

@@ -15,6 +15,9 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from dstrain.checkpoint.location import Location
+from dstrain.checkpoint.weights import open_weights
+
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 TRAIN_NET = ROOT / "dstrain/train_net.py"
@@ -116,13 +119,13 @@ def arguments(folder, name, case):
     return [str(flag) for flag in flags]
 
 
-def run_cases(folder, ranks, cases, gpu=False):
+def run_cases(folder, ranks, cases, gpu=False, seconds=90):
     """Many runs in one launch, in order. Their faults must be such that every rank raises them."""
     plan = folder / f"plan-{time.monotonic_ns()}.json"
     plan.write_text(json.dumps({name: (arguments(folder, name, case), case.env) for name, case in cases.items()}))
     process = start([*deepspeed(ranks, ROOT / "tests/support/many_runs.py"), plan], folder, gpu=gpu)
-    status, output = finish(process, 600)
-    assert status == 0, output[-6000:]
+    status, output = finish(process, seconds + 3 * len(cases))
+    assert status == 0, output.rpartition("=== ")[2]
     told = {part.partition("\n")[0]: part for part in output.split("=== ")}
     results = json.loads(plan.with_suffix(".results").read_text())
     return {name: Run(folder / (cases[name].folder or name), **results[name], output=told[name]) for name in cases}
@@ -175,6 +178,16 @@ def wait_for(condition, seconds=90):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
+
+
+def read_all(path):
+    weights = open_weights(Location.parse(path))
+    tensors = {name: torch.empty(shape) for name, shape in weights.shapes.items()}
+    for name, tensor in tensors.items():
+        middle = tensor.numel() // 3
+        weights.read_into(name, 0, tensor.view(-1)[:middle])
+        weights.read_into(name, middle, tensor.view(-1)[middle:])
+    return tensors
 
 
 def distance(first, second):

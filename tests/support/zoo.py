@@ -41,7 +41,7 @@ class Net(nn.Module):
         self.tied, self.twin = nn.Linear(width, width), nn.Linear(width, width)
         self.twin.weight = self.tied.weight
         self.unused = nn.Linear(3, 3)
-        self.gain = nn.Parameter(torch.tensor(1.5))
+        self.gain = nn.Parameter(torch.tensor(4.0))
         self.head = nn.Linear(width, classes)
 
     def forward(self, x):
@@ -214,3 +214,8 @@ class Momentum(Task):
     def after_update(self, step, weights):
         for name, weight in weights(self.model):
             self.teacher.get_parameter(name).lerp_(weight, 0.3)
+
+
+class Remote(Classification):
+    def __init__(self, model, api_key: str, url: str):
+        super().__init__(model)

@@ -1,0 +1,19 @@
+# Fine-tune an ImageNet ResNet-18 on a few thousand of your own images, one folder per class.
+task: {target: classification, params: {label_smoothing: 0.1}}
+model: {target: "timm:resnet18.a1_in1k", params: {pretrained: true}}
+dataloader:
+  train: {target: image_folder, params: {root: data/train, augment: {crop_scale: [0.3, 1], flip: 0.5}}}
+  val: {target: image_folder, params: {root: data/val}}
+  global_batch_size: 32
+  # Random crops magnify objects, so training may end below the 224 of the evaluation.
+  progressive_sizes: [96, 128, 160]
+solver:
+  max_epochs: 3
+  eval_epochs: 3
+  optimizer:
+    target: adamw
+    params: {lr: 1e-3, weight_decay: 0.05}
+    rules:
+      - {match: fc, lr_scale: 10}  # the head is new
+      - {max_ndim: 1, weight_decay: 0}
+  scheduler: {target: cosine, params: {warmup_epochs: 0.25}}

@@ -1,0 +1,83 @@
+"""The command line as a user meets it."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.launch import BIN, ROOT, TRAIN_NET, Case, arguments, config, deepspeed, environment, finish, run_cases, start, train
+
+FOLDER = {"target": "image_folder", "params": {"root": "no/such/folder"}}
+MISTAKES = {
+    "target": (config(solver__optimizer="adamv"), "solver.optimizer.target: 'adamv' is neither built in"),
+    "param": (config(solver__optimizer__params={"lr": 1, "momentun": 0}), "Did you mean 'momentum'?"),
+    "type": (config(solver__optimizer__params={"lr": "fast"}), "solver.optimizer.params.lr: should be a valid number"),
+    "range": (config(solver__optimizer__params={"lr": -1}), "Invalid learning rate"),
+    "timm": (config(model="timm:resnet81"), "timm has no model 'resnet81'. Did you mean"),
+    "timm-param": (config(model={"target": "timm:resnet18", "params": {"drop_rat": 1}}), "Did you mean 'drop_rate'?"),
+    "folder": (config(dataloader__train=FOLDER), "no/such/folder"),
+    "micro": (config(dataloader__micro_batch_size=3), "cannot be divided among 2 ranks into"),
+    "labels": (config(model__params={"classes": 2}), "but the model has 2 classes"),
+    "freeze": (config(solver__freeze=["blocs"]), "Did you mean 'blocks'?"),
+    "length": (config(solver__max_iterations=None), "give max_epochs or max_iterations"),
+    "metric": (config(solver__best_metric="top_1", dataloader__val="support.zoo.Pictures"), "Did you mean 'top1'?"),
+    "layout": (config() | {"deepspeed": "zero_2"}, "Did you mean 'zero2'?"),
+}
+
+
+@pytest.fixture(scope="module")
+def mistakes(tmp_path_factory):
+    cases = {name: Case(settings) for name, (settings, _) in MISTAKES.items()}
+    cases["fp16"] = Case(config(solver__precision="fp16"))
+    return run_cases(tmp_path_factory.mktemp("mistakes"), 2, cases)
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_is_told_in_a_few_lines(mistakes, name):
+    assert mistakes[name].status == 2
+    assert MISTAKES[name][1] in mistakes[name].error
+    assert len(mistakes[name].error.splitlines()) <= 3
+
+
+@pytest.mark.skipif(torch.ops.mkldnn._is_mkldnn_fp16_supported(), reason="this CPU has fp16")
+def test_a_precision_that_the_hardware_lacks_is_refused(mistakes):
+    assert (mistakes["fp16"].status, "this CPU has no fp16" in mistakes["fp16"].error) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "told"),
+    [(config(solver__max_epoch=1), "Did you mean 'max_epochs'?"), (config(dataloader__global_batch_size=15), "Try 14 or 16.")],
+)
+def test_the_launcher_ends_with_status_2_and_tells_it_once(tmp_path, settings, told):
+    run = train(tmp_path, "run", Case(settings), ranks=2)
+    assert (run.status, run.output.count(told)) == (2, 1)
+    assert "Traceback" not in run.output
+    assert len(run.output.splitlines()) <= 4
+
+
+def test_the_demo_learns_digits_without_a_compiler(tmp_path):
+    flags = ["--config_file", ROOT / "model_configs/demo/classification.yaml", "deepspeed", "zero2_offload"]
+    nothing_to_build_with = {"PATH": str(BIN), "CXX": "false", "TORCH_EXTENSIONS_DIR": str(tmp_path / "built")}
+    status, output = finish(start([*deepspeed(1), *flags], tmp_path, nothing_to_build_with))
+    assert status == 0, output
+    metrics = json.loads((tmp_path / "OUTPUT/classification/summary.json").read_text())["metrics"]
+    assert (metrics["count"], metrics["top1"] >= 0.97) == (360, True)
+    assert not (tmp_path / "built").exists()
+    assert "\x1b" not in output
+
+
+def test_a_terminal_gets_a_bar_and_a_users_modules_are_not_shadowed(tmp_path):
+    for name in ("models", "data"):
+        shutil.copy(ROOT / "tests/support/zoo.py", tmp_path / f"{name}.py")
+    case = Case(config(model="models.Net", dataloader__train="data.Pictures"))
+    screen, terminal = pty.openpty()
+    env = environment({"TERM": "xterm", "COLUMNS": "120"})
+    command = [sys.executable, TRAIN_NET, *arguments(tmp_path, "run", case)]
+    assert subprocess.run(command, cwd=tmp_path, env=env, stdout=terminal, timeout=120).returncode == 0
+    shown = os.read(screen, 2**16).decode()
+    assert all(word in shown for word in ("━", "loss", "lr", "samples/s", "data", "GiB", "left", "Finished"))
+    assert "step 6/6" not in shown
