@@ -1,11 +1,18 @@
 """What the benchmarks share: starting dstrain as a user does, and describing the machine."""
 
+import json
 import os
 import platform
 import socket
 import subprocess
 import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -31,3 +38,32 @@ def machine() -> str:
 
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else torch.backends.cpu.get_cpu_capability()
     return f"{len(os.sched_getaffinity(0))} {platform.machine()} cores, {device}, torch {torch.__version__}"
+
+
+@dataclass(frozen=True)
+class Result:
+    process_seconds: float
+    update_seconds: list[float]
+    top1: float | None
+    data_wait: list[float] = field(default_factory=list)
+
+
+def train(contender: str, config: dict[str, Any]) -> Result:
+    """One whole process. A contender is `dstrain`, or a peer's loop with its switches, such as `timm+tuned`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch, "run.yaml")).write_text(yaml.safe_dump(config))
+        loop, *switches = contender.split("+")
+        began = time.perf_counter()
+        if loop != "dstrain":
+            output = run(
+                [sys.executable, str(ROOT / "benchmarks/peer.py"), str(file), loop, *(f"--{s}" for s in switches)]
+            )
+            result = json.loads(output.rpartition("\nRESULT")[2].splitlines()[0])
+            return Result(time.perf_counter() - began, result["seconds"], result["top1"])
+        overrides = ["solver.compile=true"] * ("compiled" in switches)
+        run(deepspeed_command(1, "--config_file", file, "--output", scratch, "--log_frequency", 1, *overrides))
+        seconds = time.perf_counter() - began
+        rows = [json.loads(line) for line in Path(scratch, "run/logs/metrics.jsonl").read_text().splitlines()]
+        updates, batch = [row for row in rows if row["split"] == "train"], config["dataloader"]["global_batch_size"]
+        durations = [batch / row["samples_per_second"] for row in updates]
+        return Result(seconds, durations, rows[-1].get("top1"), [row["data_wait"] for row in updates])

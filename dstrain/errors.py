@@ -1,11 +1,18 @@
 """The errors that dstrain tells in a few lines, without a traceback."""
 
+import signal
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class UserError(Exception):
     """A mistake in flags, config or data. The run ends with exit status 2."""
+
+
+class EvaluationError(UserError):
+    """A mistake that every rank finds at the same point, so that they can still save the run together."""
 
 
 class RunError(Exception):

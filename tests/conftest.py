@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -17,3 +18,14 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the outside test data is absent")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Indexes of the tests' data stay out of the user's cache. DeepSpeed's compiled operators are kept there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "TORCH_EXTENSIONS_DIR", os.environ.get("TORCH_EXTENSIONS_DIR", str(Path.home() / ".cache/torch_extensions"))
+        )
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

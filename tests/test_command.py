@@ -7,9 +7,25 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
-from support.launch import BIN, ROOT, TRAIN_NET, Case, arguments, config, deepspeed, environment, finish, run_cases, start, train
+from PIL import Image
+from support.launch import (
+    BIN,
+    ROOT,
+    TRAIN_NET,
+    Case,
+    arguments,
+    config,
+    deepspeed,
+    distance,
+    environment,
+    finish,
+    run_cases,
+    start,
+    train,
+)
 
 FOLDER = {"target": "image_folder", "params": {"root": "no/such/folder"}}
 MISTAKES = {
@@ -50,7 +66,10 @@ def test_a_precision_that_the_hardware_lacks_is_refused(mistakes):
 
 @pytest.mark.parametrize(
     ("settings", "told"),
-    [(config(solver__max_epoch=1), "Did you mean 'max_epochs'?"), (config(dataloader__global_batch_size=15), "Try 14 or 16.")],
+    [
+        (config(solver__max_epoch=1), "Did you mean 'max_epochs'?"),
+        (config(dataloader__global_batch_size=15), "Try 14 or 16."),
+    ],
 )
 def test_the_launcher_ends_with_status_2_and_tells_it_once(tmp_path, settings, told):
     run = train(tmp_path, "run", Case(settings), ranks=2)
@@ -81,3 +100,23 @@ def test_a_terminal_gets_a_bar_and_a_users_modules_are_not_shadowed(tmp_path):
     shown = os.read(screen, 2**16).decode()
     assert all(word in shown for word in ("━", "loss", "lr", "samples/s", "data", "GiB", "left", "Finished"))
     assert "step 6/6" not in shown
+
+
+def test_a_pack_made_by_the_command_trains_like_its_folder(tmp_path):
+    for index in range(8):
+        (folder := tmp_path / "images" / f"class {index % 2}").mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(index).integers(256, size=(20, 24, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"{index}.JPG")
+    status, output = finish(start([BIN / "dstrain", "pack", "images", "pack"], tmp_path))
+    assert (status, "Packed 8 images" in output) == (0, True)
+    common = {"model": "timm:test_resnet", "dataloader__global_batch_size": 4, "solver__max_iterations": 3}
+    params = {"size": 32, "augment": {"crop_scale": [0.3, 1], "rand_augment": {}}}
+    sources = {"image_folder": "images", "packed": "pack"}
+    cases = {
+        target: Case(config(**common, dataloader__train={"target": target, "params": params | {"root": root}}))
+        for target, root in sources.items()
+    }
+    runs = run_cases(tmp_path, 1, cases)
+    assert distance(runs["packed"].weights(), runs["image_folder"].weights()) == 0
+    assert runs["packed"].weights()["fc.bias"].shape == (2,)
+    assert json.loads((runs["packed"].folder / "configs/classes.json").read_text()) == ["class 0", "class 1"]

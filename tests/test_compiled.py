@@ -13,13 +13,26 @@ pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ com
 @pytest.mark.skipif(not Path("/usr/include/libaio.h").exists(), reason="needs libaio")
 def test_nvme_offload_learns_averages_and_resumes(tmp_path):
     offload = {"device": "nvme", "nvme_path": str(tmp_path / "nvme")}
-    zero = {"stage": 3, "offload_optimizer": offload, "offload_param": offload | {"max_in_cpu": 0}, "sub_group_size": 500_000}
-    common = {"model": "support.zoo.WideNet", "solver__ema": {"decay": 0.7}, "dataloader__val": VAL, "dataloader__micro_batch_size": 4}
+    zero = {
+        "stage": 3,
+        "offload_optimizer": offload,
+        "offload_param": offload | {"max_in_cpu": 0},
+        "sub_group_size": 500_000,
+    }
+    common = {
+        "model": "support.zoo.WideNet",
+        "solver__ema": {"decay": 0.7},
+        "dataloader__val": VAL,
+        "dataloader__micro_batch_size": 4,
+    }
     stop, resume = {"FAULT": "SIGTERM 0 update 4"}, ["--auto_resume"]
     cases = {name: Case(config({"zero_optimization": zero}, name, **common)) for name in ("adamw", "lamb")}
     cases["skipping"] = Case(cases["adamw"].config, env={"INFINITE_LOSS": "2"})
     cases["bundled"] = Case(config(optimizer="adamw", **common), ["deepspeed", "zero3_nvme"])
-    for name, (first, second) in {"onto": (config("zero1", "adamw", **common), cases["adamw"].config), "off": (cases["adamw"].config, config("zero0", "adamw", **common))}.items():
+    for name, (first, second) in {
+        "onto": (config("zero1", "adamw", **common), cases["adamw"].config),
+        "off": (cases["adamw"].config, config("zero0", "adamw", **common)),
+    }.items():
         cases[f"{name}-stopped"], cases[name] = Case(first, resume, stop, name), Case(second, resume)
     runs = run_cases(tmp_path, 2, cases, seconds=400)
     for name in ("adamw", "lamb", "skipping", "bundled", "onto", "off"):

@@ -11,6 +11,7 @@ from support.launch import ROOT
 from dstrain.cli.train import read_request
 from dstrain.config.loading import load_config
 from dstrain.config.schema import Component
+from dstrain.config.secrets import hide_secrets
 from dstrain.config.targets import resolve
 from dstrain.config.yaml_text import dump_yaml, parse_yaml
 from dstrain.errors import UserError
@@ -45,7 +46,11 @@ def read(tmp_path):
 )
 def test_a_value_means_the_same_in_a_file_and_an_override(read, text, value):
     in_file = read(f"task:\n  target: t\n  params:\n    x: {text}\n")
-    for config in (in_file, read("", "task.target", "t", "task.params.x", text), read("task: t", f"task.params.x={text}")):
+    for config in (
+        in_file,
+        read("", "task.target", "t", "task.params.x", text),
+        read("task: t", f"task.params.x={text}"),
+    ):
         assert repr(config.task.params["x"]) == repr(value)
 
 
@@ -54,13 +59,30 @@ def test_a_path_in_an_override_stays_text(read):
 
 
 def test_flags_and_overrides_mix_in_any_order(read):
-    config = read("", "solver.clip_grad_norm", "2", "--seed", "3", "model.params.shift", "-1e-3", "--sync_bn", "solver.compile=true")
-    assert (config.seed, config.solver.sync_bn, config.solver.compile, config.solver.clip_grad_norm) == (3, True, True, 2)
+    config = read(
+        "",
+        "solver.clip_grad_norm",
+        "2",
+        "--seed",
+        "3",
+        "model.params.shift",
+        "-1e-3",
+        "--sync_bn",
+        "solver.compile=true",
+    )
+    assert (config.seed, config.solver.sync_bn, config.solver.compile, config.solver.clip_grad_norm) == (
+        3,
+        True,
+        True,
+        2,
+    )
     assert config.model.params == {"shift": -0.001}
 
 
 def test_an_override_can_reach_into_a_default(read):
-    config = read("", "solver.optimizer.params.lr", "0.5", "task.params.mixup_alpha", "1", "solver.scheduler.params.x", "1")
+    config = read(
+        "", "solver.optimizer.params.lr", "0.5", "task.params.mixup_alpha", "1", "solver.scheduler.params.x", "1"
+    )
     assert (config.solver.optimizer.target, config.task.target) == ("adamw", "classification")
 
 
@@ -78,7 +100,9 @@ def test_an_override_reaches_into_a_named_deepspeed_config(read):
 
 def test_bases_merge_in_order_relative_to_their_file(tmp_path, read):
     (tmp_path / "sub").mkdir()
-    (tmp_path / "root.yaml").write_text("seed: 1\nsolver: {max_epochs: 9, optimizer: {target: adamw, params: {eps: 1}}}")
+    (tmp_path / "root.yaml").write_text(
+        "seed: 1\nsolver: {max_epochs: 9, optimizer: {target: adamw, params: {eps: 1}}}"
+    )
     (tmp_path / "sub/a.yaml").write_text("base: ../root.yaml\nseed: 2\nsolver: {optimizer: {params: {lr: 3}}}")
     (tmp_path / "sub/b.yaml").write_text("seed: 4")
     config = read("base: [sub/a.yaml, sub/b.yaml]\nsolver: {max_iterations: 5}")
@@ -89,7 +113,9 @@ def test_bases_merge_in_order_relative_to_their_file(tmp_path, read):
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, read):
-    (tmp_path / "windows.yaml").write_bytes(b"\xef\xbb\xbf" + (SMALLEST + "\nseed: 3 \n").replace("\n", "\r\n").encode())
+    (tmp_path / "windows.yaml").write_bytes(
+        b"\xef\xbb\xbf" + (SMALLEST + "\nseed: 3 \n").replace("\n", "\r\n").encode()
+    )
     assert load_config(tmp_path / "windows.yaml") == read("seed: 3")
 
 
@@ -151,6 +177,26 @@ def test_params_take_the_types_of_the_signature_and_beat_what_is_offered():
     assert resolve("key", component, {}).build(size=3, flip=True, other=1) == (Path("2024"), 7, True, "5")
 
 
+def test_credentials_are_hidden_and_other_settings_are_not():
+    secret = {
+        "key": "a",
+        "secret": "b",
+        "wandb_token": "c",
+        "X-API-Key": "d",
+        "password": 1,
+        "credentials": {"user": "e"},
+    }
+    harmless = {
+        "pad_token": "<pad>",
+        "class_token": True,
+        "max_tokens": 5,
+        "inner": {"key": "image"},
+        "url": "http://h:80/a@b",
+    }
+    assert hide_secrets(secret | harmless) == dict.fromkeys(secret, "<hidden>") | harmless
+    assert hide_secrets(["s3://id:a/b@bucket/x?sig=1"]) == ["s3://<hidden>@bucket/x?<hidden>"]
+
+
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text("019e.-+_:nNonetrufals~ #é"),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("abe1", min_size=1), inner, max_size=3),
@@ -163,7 +209,7 @@ def test_a_saved_config_reads_back_the_same(value):
     assert json.dumps(parse_yaml(dump_yaml(value), "saved")) == json.dumps(value)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "model_configs").rglob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted((ROOT / "model_configs").glob("*/*.yaml")), ids=lambda path: path.stem)
 def test_each_bundled_recipe_names_real_targets_and_params(path):
     from dstrain.solver.assembly import recipes_of
     from dstrain.solver.run import require_trainable

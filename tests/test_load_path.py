@@ -33,11 +33,15 @@ class Payload:
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("load")
     save_file(TRAINED, folder / "plain.safetensors")
-    save_file({name: tensor for name, tensor in TRAINED.items() if name != "tied.weight"}, folder / "untied.safetensors")
+    save_file(
+        {name: tensor for name, tensor in TRAINED.items() if name != "tied.weight"}, folder / "untied.safetensors"
+    )
     torch.save(TRAINED, folder / "plain.pth")
     torch.save(TRAINED, folder / "legacy.pth", _use_new_zipfile_serialization=False)
     wrapped = {f"module.{name}": tensor for name, tensor in TRAINED.items()} | {"module.extra": torch.ones(2)}
-    torch.save({"state_dict": wrapped, "args": argparse.Namespace(lr=1), "metric": np.float64(1)}, folder / "wrapped.pth")
+    torch.save(
+        {"state_dict": wrapped, "args": argparse.Namespace(lr=1), "metric": np.float64(1)}, folder / "wrapped.pth"
+    )
     save_file(zoo.WideNet(5).state_dict(), folder / "other.safetensors")
     status, output = finish(start([*deepspeed(2, ROOT / "tests/support/deepspeed_itself.py"), folder], folder))
     assert status == 0, output
@@ -53,6 +57,7 @@ def runs(folder):
     cases["new-head"] = Case(config("zero2", **STILL, model__params={"classes": 9}), flags)
     for layout in ("zero0", "zero2", "zero3", "zero2_offload", "zero3_offload"):
         cases[f"tuned-{layout}"] = Case(config(layout, "adamw", seed=5, solver__ema={"decay": 0.7}), flags)
+    cases["again"] = Case({}, ["--config_file", folder / "plain.pth-run/configs/config.yaml"])
     return run_cases(folder, 2, cases)
 
 
@@ -68,6 +73,10 @@ def test_training_and_its_average_go_on_from_the_loaded_weights(runs, layout):
         model = zoo.Net()
         model.load_state_dict(TRAINED)
         assert distance(runs[f"tuned-{layout}"].weights(name), plain.train(model, "adamw", decay=decay)) < 1e-5
+
+
+def test_the_saved_config_starts_from_the_same_weights(runs):
+    assert distance(runs["again"].weights(), TRAINED) == 0
 
 
 def test_a_head_of_another_size_is_made_anew_and_reported(runs):

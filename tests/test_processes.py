@@ -31,7 +31,9 @@ ENDLESS = config("zero2", solver__max_iterations=100_000, solver__save_iteration
 
 
 def start_training(folder, settings=ENDLESS):
-    process = start([*deepspeed(2), *arguments(folder, "run", Case(settings, ["--log_frequency", 1]))], folder, {"SLOW": "0.05"})
+    process = start(
+        [*deepspeed(2), *arguments(folder, "run", Case(settings, ["--log_frequency", 1]))], folder, {"SLOW": "0.05"}
+    )
     metrics = folder / "run/logs/metrics.jsonl"
     wait_for(lambda: process.poll() is not None or (metrics.exists() and metrics.read_text().count("\n") > 1))
     return process
@@ -111,7 +113,9 @@ def private_mounts(tmp_path):
 
 def test_a_full_disk_stops_the_run_and_keeps_the_last_checkpoint(tmp_path, private_mounts):
     (tmp_path / "disk").mkdir()
-    settings = config("zero2", "adamw", model="support.zoo.WideNet", solver__save_iterations=2, solver__keep_checkpoints=1)
+    settings = config(
+        "zero2", "adamw", model="support.zoo.WideNet", solver__save_iterations=2, solver__keep_checkpoints=1
+    )
     training = [*deepspeed(2), *arguments(tmp_path, "run", Case(settings, ["--output", "disk"]))]
     then_copy = ["sh", "-c", '"$@"; status=$?; cp -r disk/run .; exit $status', "sh", *training]
     status, output = finish(start(in_private_mount(tmp_path / "disk", "20m", then_copy), tmp_path))
@@ -123,7 +127,16 @@ def test_a_full_disk_stops_the_run_and_keeps_the_last_checkpoint(tmp_path, priva
 
 def two_nodes(folder, wrap=lambda command: command):
     (folder / "hostfile").write_text("first slots=1\nsecond slots=1\n")
-    launcher = [BIN / "deepspeed", "--hostfile", "hostfile", "--no_ssh", "--master_addr", "127.0.0.1", "--master_port", free_port()]
+    launcher = [
+        BIN / "deepspeed",
+        "--hostfile",
+        "hostfile",
+        "--no_ssh",
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        free_port(),
+    ]
     flags = arguments(folder, "run", Case(config("zero3", "adamw"), ["--output", folder / "runs"]))
     first = start([*launcher, "--node_rank", 0, TRAIN_NET, *flags], folder)
     second = start(wrap([*launcher, "--node_rank", 1, TRAIN_NET, *flags]), folder)
@@ -141,7 +154,9 @@ def test_two_nodes_of_a_hostfile_learn_what_one_node_does(tmp_path):
 
 def test_nodes_without_a_shared_disk_find_out_at_the_start(tmp_path, private_mounts):
     (tmp_path / "runs").mkdir()
-    (first_status, output), (second_status, _) = two_nodes(tmp_path, lambda command: in_private_mount(tmp_path / "runs", "1m", command))
+    (first_status, output), (second_status, _) = two_nodes(
+        tmp_path, lambda command: in_private_mount(tmp_path / "runs", "1m", command)
+    )
     assert first_status == second_status == 2
     assert "is not shared: rank 1" in output
 

@@ -38,10 +38,18 @@ PLATEAU = {"target": "plateau", "params": {"patience": 0, "gamma": 0.5, "thresho
 NOISY = COMMON | {"model": {"target": "support.zoo.NormNet", "params": {"dropout": 0.3}}}
 IMAGES = {
     "target": "synthetic_images",
-    "params": {"count": 48, "size": 16, "num_classes": 7, "augment": {"crop_scale": [0.3, 1], "flip": 0.5, "erase": 0.5}},
+    "params": {
+        "count": 48,
+        "size": 16,
+        "num_classes": 7,
+        "augment": {"crop_scale": [0.3, 1], "flip": 0.5, "erase": 0.5},
+    },
 }
 EXACT = {
-    **{stage: config(stage, "adamw", **NOISY, dataloader__num_workers=2, dataloader__micro_batch_size=3) for stage in STAGES},
+    **{
+        stage: config(stage, "adamw", **NOISY, dataloader__num_workers=2, dataloader__micro_batch_size=3)
+        for stage in STAGES
+    },
     "offload": config("zero3_offload", "lamb", **NOISY),
     "bf16": config(BF16[3], "adamw", **NOISY, solver__precision="auto"),
     "fp16": config(FP16, "sgd", **NOISY, solver__precision="auto"),

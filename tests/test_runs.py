@@ -63,7 +63,9 @@ def runs(tmp_path_factory):
         "whole": Case(SAVING),
         "ema": Case(config("zero3", **ema)),
         "best": Case(config(dataloader__val=VAL, **unruly, solver__keep_checkpoints=1)),
-        "secret": Case(config(task={"target": "support.zoo.Remote", "params": {"api_key": "k3y", "url": "s3://me:pa55@x/y"}})),
+        "secret": Case(
+            config(task={"target": "support.zoo.Remote", "params": {"api_key": "k3y", "url": "s3://me:pa55@x/y"}})
+        ),
         "bad-sample": Case(config("zero3"), env={"TRAIN_UNREADABLE": "12"}),
         "bad-samples": Case(config(), env={"TRAIN_UNREADABLE": "1 12 20 30"}),
         "bad-val": Case(config("zero3", dataloader__val=VAL), env={"VAL_UNREADABLE": "20"}),
@@ -76,7 +78,17 @@ def runs(tmp_path_factory):
     }
     found = run_cases(folder, 3, counting_cases(3)) | run_cases(folder, 2, first | counting_cases(2))
     second = {}
-    for name in [*DAMAGE, *CHANGES, "all-damaged", "longer", "accepted", "again", "refused", "by-name", "checkpoint-wins"]:
+    for name in [
+        *DAMAGE,
+        *CHANGES,
+        "all-damaged",
+        "longer",
+        "accepted",
+        "again",
+        "refused",
+        "by-name",
+        "checkpoint-wins",
+    ]:
         shutil.copytree(folder / "whole", folder / name)
         second[name] = Case(SAVING, [*RESUME, *CHANGES.get(name, [[]])[0]])
         DAMAGE.get(name, lambda folder: None)(folder / name)
@@ -103,7 +115,9 @@ def test_the_folder_has_all_its_parts(runs):
     run = runs["ema"]
     for name in ["configs/config.yaml", "configs/deepspeed.json", "configs/environment.json", "logs/log.txt"]:
         assert (run.folder / name).stat().st_size
-    assert {path.name for path in run.folder.glob("*.safetensors")} == {f"{n}.safetensors" for n in ("model", "best", "ema")}
+    assert {path.name for path in run.folder.glob("*.safetensors")} == {
+        f"{n}.safetensors" for n in ("model", "best", "ema")
+    }
     assert Image.open(run.folder / "images/input_step_0.png").size == (32, 16)
     assert run.summary.items() >= {"status": "finished", "step": 6}.items()
     assert run.summary["samples_per_second"] > 0 < run.summary["peak_memory_bytes"]

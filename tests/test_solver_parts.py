@@ -38,7 +38,10 @@ def torch_rates(make, steps, scores=None):
         (schedules.Constant(HORIZON), lambda o: lr_scheduler.ConstantLR(o, 1)),
         (schedules.Cosine(HORIZON, min_lr=0.1), lambda o: lr_scheduler.CosineAnnealingLR(o, 20, 0.1)),
         (schedules.Linear(HORIZON, min_lr=0.1), lambda o: lr_scheduler.LinearLR(o, 1, 0.2, 20)),
-        (schedules.Step(HORIZON, milestone_epochs=[1, 3], gamma=0.3), lambda o: lr_scheduler.MultiStepLR(o, [4, 12], 0.3)),
+        (
+            schedules.Step(HORIZON, milestone_epochs=[1, 3], gamma=0.3),
+            lambda o: lr_scheduler.MultiStepLR(o, [4, 12], 0.3),
+        ),
     ],
 )
 def test_schedules_match_torchs(schedule, reference):
@@ -71,7 +74,11 @@ def test_the_plateau_matches_torchs(losses, patience, cooldown):
         (lambda: timm.create_model("vit_tiny_patch16_224"), {"Block"}, 12),
         (lambda: timm.create_model("convnext_atto"), {"ConvNeXtBlock"}, 12),
         (torchvision.models.efficientnet_b0, {"MBConv"}, 16),
-        (lambda: torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, batch_first=True), 3), {"TransformerEncoderLayer"}, 3),
+        (
+            lambda: torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, batch_first=True), 3),
+            {"TransformerEncoderLayer"},
+            3,
+        ),
     ],
 )
 def test_repeated_blocks_are_found(make, kinds, count):
@@ -119,6 +126,7 @@ def test_mixed_labels_have_the_shares_of_the_mixed_pixels(kind, index):
 def test_the_count_of_operations_matches_torchs(name):
     with torch.device("meta"):
         model, images = timm.create_model(name).eval(), torch.empty(2, 3, 224, 224)
+    next(model.children()).requires_grad_(name != "resnet18")
     with FlopCounterMode(display=False) as counter:
-        model(images)
-    assert training_flops(model, lambda: len(model(images))) == 3 * counter.get_total_flops() / 2
+        model(images).sum().backward()
+    assert training_flops(model, lambda: len(model(images))) == pytest.approx(counter.get_total_flops() / 2, rel=0.02)

@@ -9,7 +9,20 @@ import pytest
 import s3fs
 from safetensors.torch import load
 from support import plain
-from support.launch import VAL, Case, arguments, config, deepspeed, distance, finish, free_port, run_cases, start, train, wait_for
+from support.launch import (
+    VAL,
+    Case,
+    arguments,
+    config,
+    deepspeed,
+    distance,
+    finish,
+    free_port,
+    run_cases,
+    start,
+    train,
+    wait_for,
+)
 
 SETTINGS = config("zero3", "adamw", dataloader__val=VAL, solver__save_iterations=2, solver__keep_checkpoints=1)
 
@@ -67,14 +80,20 @@ def test_a_run_stops_resumes_and_is_fine_tuned_from_a_store(tmp_path, store):
     }
     runs, expected = run_cases(tmp_path, 2, cases), plain.train(optimizer="adamw")
     assert [run.status for run in runs.values()] == [143, 2, 0, 0, 0]
-    files = {path.removeprefix("bucket/runs/run/"): data for path, data in store.fs.cat("bucket/runs/run", recursive=True, on_error="omit").items()}
+    files = {
+        path.removeprefix("bucket/runs/run/"): data
+        for path, data in store.fs.cat("bucket/runs/run", recursive=True, on_error="omit").items()
+    }
     assert distance(load(files["model.safetensors"]), expected) < 1e-5
     assert distance(runs["from-run"].weights(), expected) == distance(runs["from-file"].weights(), expected) < 1e-5
     rows = [json.loads(line) for line in files["logs/metrics.jsonl"].splitlines()]
     assert [row["step"] for row in rows if row["split"] == "train"] == [1, 2, 3, 4, 5, 6]
     summary = json.loads(files["summary.json"])
     assert summary["status"] == "finished"
-    assert {name.split("/")[1] for name in files if name.startswith("checkpoint/")} == {"step_6", f"step_{summary['best']['step']}"}
+    assert {name.split("/")[1] for name in files if name.startswith("checkpoint/")} == {
+        "step_6",
+        f"step_{summary['best']['step']}",
+    }
     assert not [name for name in files if name.startswith(".")]
     assert not any(b"dummy-secret" in data for data in files.values())
     assert not (tmp_path / "run").exists()

@@ -77,7 +77,15 @@ def cases(folder):
     found["users-json"] = Case(config(optimizer="adamw"), ["deepspeed", folder / "users.json"])
     cosine = {"target": "cosine", "params": {"warmup_iterations": 2, "min_lr": 0.005}}
     found["cosine"] = Case(config("zero2", "sgd", solver__scheduler=cosine), ["--log_frequency", 1, "--tensorboard"])
-    found["rmsprop"] = Case(config("zero3", solver__optimizer={"target": "torch.optim.RMSprop", "params": {"lr": 1e-4}}))
+    found["rmsprop"] = Case(
+        config("zero3", solver__optimizer={"target": "torch.optim.RMSprop", "params": {"lr": 1e-4}})
+    )
+    adagrad = {
+        "solver__optimizer": {"target": "torch.optim.Adagrad", "params": {"eps": 1e-3}},
+        "solver__ema": {"decay": 0.7},
+    }
+    found["adagrad"] = Case(config("zero2", **adagrad))
+    found["stray"] = Case(config(task="support.zoo.Stray"))
     found["adafactor"] = Case(config("zero2", solver__optimizer={"target": "torch.optim.Adafactor"}))
     mixing = {"target": "classification", "params": {"mixup_alpha": 0.8, "cutmix_alpha": 1, "label_smoothing": 0.1}}
     for layout, micro in [("zero0", 8), ("zero3", 2)]:
@@ -130,7 +138,9 @@ class TestTasks:
             optimizer.step()
             if step >= 1:
                 critic_optimizer.zero_grad()
-                (F.softplus(critic(fake.detach())) + F.softplus(-critic(F.one_hot(labels, 7).float()))).mean().backward()
+                (
+                    F.softplus(critic(fake.detach())) + F.softplus(-critic(F.one_hot(labels, 7).float()))
+                ).mean().backward()
                 critic_optimizer.step()
         assert distance(runs[f"Gan-{stage}"].weights(), model.state_dict()) < 1e-5
         assert "critic_loss" in runs[f"Gan-{stage}"].rows("train")[-1]
@@ -233,7 +243,9 @@ def test_the_schedule_is_applied_and_logged(runs):
 
 def test_the_logged_loss_is_the_mean_over_the_global_batch(runs):
     inputs, labels = next(plain.batches(1))
-    assert runs["cosine"].rows("train")[0]["loss"] == pytest.approx(F.cross_entropy(plain.fresh()(inputs), labels).item())
+    assert runs["cosine"].rows("train")[0]["loss"] == pytest.approx(
+        F.cross_entropy(plain.fresh()(inputs), labels).item()
+    )
 
 
 def test_tensorboard_events_lie_beside_the_metrics(runs):
@@ -247,6 +259,16 @@ def test_a_users_optimizer_must_be_element_wise(runs):
     assert distance(runs["rmsprop"].weights(), plain.train(model, optimizer)) < 1e-5
     assert runs["adafactor"].status == 2
     assert "does not treat each element alike" in runs["adafactor"].error
+
+
+def test_the_average_follows_an_optimizer_that_deepspeed_builds_anew(runs):
+    model = plain.fresh()
+    optimizer = torch.optim.Adagrad([p for p in model.parameters() if p.requires_grad], eps=1e-3)
+    assert distance(runs["adagrad"].weights("ema"), plain.train(model, optimizer, decay=0.7)) < 1e-5
+
+
+def test_a_parameter_that_no_optimizer_trains_is_an_error(runs):
+    assert "no optimizer trains temperature" in runs["stray"].error
 
 
 def test_mixing_does_not_depend_on_the_layout(runs):

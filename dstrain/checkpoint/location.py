@@ -54,7 +54,11 @@ class Location:
         return Location(self.fs, self.path.rpartition("/")[0])
 
     def exists(self) -> bool:
-        return bool(self.fs.exists(self.path))
+        """fsspec's own answer is also no when the store cannot be reached."""
+        try:
+            return bool(self.fs.info(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def is_file(self) -> bool:
         return bool(self.fs.isfile(self.path))

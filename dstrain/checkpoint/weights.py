@@ -1,6 +1,7 @@
 """Opening whatever `--load_path` names as tensors that can be read by name and range."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ from dstrain.checkpoint.shelf import checkpoints_at
 from dstrain.errors import UserError
 
 _WRAPPER_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state", "net")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ def open_weights(path: Location) -> Weights:
         raise UserError(f"{path} does not exist.")
     # A run that was extended and then stopped has checkpoints newer than its model.safetensors.
     if checkpoints := checkpoints_at(path):
-        return _from_checkpoint(checkpoints[0])
+        return _from_checkpoint(checkpoints)
     if tag := deepspeed_folder.find_tag(path):
         return _from_fragments(tag, deepspeed_folder.read_fragments(tag))
     for name in ("model.safetensors", "model.safetensors" + INDEX, "pytorch_model.bin"):
@@ -46,11 +49,16 @@ def open_weights(path: Location) -> Weights:
     raise UserError(f"{path} holds neither a checkpoint nor model.safetensors.")
 
 
-def _from_checkpoint(folder: Location) -> Weights:
+def _from_checkpoint(newest_first: list[Location]) -> Weights:
+    folder, *older = newest_first
     try:
         checkpoint = Checkpoint(folder)
+        checkpoint.check_shards()
     except DamagedError as error:
-        raise UserError(f"{folder} is damaged: {error}.") from None
+        if not older:
+            raise UserError(f"{folder} is damaged: {error}.") from None
+        log.warning(f"{folder} is damaged: {error}.")
+        return _from_checkpoint(older)
     stored = model_tensors(checkpoint)
     shapes = {name: checkpoint.shapes[source] for name, source in stored.items()}
     return Weights(folder, shapes, lambda name, start, out: checkpoint.read_into(stored[name], start, out))

@@ -49,6 +49,9 @@ def parser() -> Parser:
 
 def main(arguments: Sequence[str]) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Otherwise the loss of a rank is told with C++ stack traces, and profiling with chatter.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     gc.disable()  # the imports make millions of objects and no garbage
     try:
         flags, config = read_request(arguments)
@@ -75,6 +78,7 @@ def read_request(arguments: Sequence[str]) -> tuple[argparse.Namespace, "Config"
         raise UserError("--resume_name and --name give different runs. To branch off from one, use --load_path.")
     if not (flags.config_file or flags.resume_name):
         raise UserError("give --config_file, or --resume_name to continue a run.")
+    flags.evaluate |= flags.phase == "eval"
     overrides += _overrides_from(flags)
 
     from dstrain.config.loading import finish_config, load_config
@@ -111,6 +115,7 @@ def execute(flags: argparse.Namespace, config: "Config", job: "Job") -> bool:
     from dstrain.engine.precision import best_precision
     from dstrain.engine.start import this_device
     from dstrain.ops import ranks
+    from dstrain.report.console import LOGGER
     from dstrain.report.reporter import ReportOptions
     from dstrain.solver.run import Request, run
 
@@ -120,13 +125,17 @@ def execute(flags: argparse.Namespace, config: "Config", job: "Job") -> bool:
     if flags.timestamp or flags.debug:
         now = ranks.from_first(datetime.now().strftime("%Y-%m-%d-%H-%M-%S"))
         name = f"debug/{now}-{name}" if flags.debug else f"{now}-{name}"
+    if flags.resume_name and flags.config_file:
+        LOGGER.warning("--resume_name takes the run's saved config, not --config_file. --auto_resume takes the file.")
+    load_path = flags.load_path if flags.evaluate else config.load_path
     request = Request(
         config,
         Location.parse(flags.output) / name,
-        load_path=Location.parse(flags.load_path) if flags.load_path else None,
+        load_path=Location.parse(load_path) if load_path else None,
         resume=bool(flags.auto_resume or flags.resume_name),
+        auto_resume=flags.auto_resume,
         accept_changes=flags.accept_changes,
-        evaluate=flags.evaluate or flags.phase == "eval",
+        evaluate=flags.evaluate,
         report=ReportOptions(1 if flags.debug else flags.log_frequency, flags.tensorboard, flags.profile),
     )
     return run(request, job)
@@ -134,6 +143,8 @@ def execute(flags: argparse.Namespace, config: "Config", job: "Job") -> bool:
 
 def _overrides_from(flags: argparse.Namespace) -> list[tuple[str, Any]]:
     overrides: list[tuple[str, Any]] = [] if flags.seed is None else [("seed", flags.seed)]
+    if flags.load_path and not flags.evaluate:
+        overrides.append(("load_path", flags.load_path))
     if flags.sync_bn:
         overrides.append(("solver.sync_bn", True))
     if flags.debug:

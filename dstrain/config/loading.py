@@ -1,7 +1,6 @@
 """From a file, its bases and the command line's overrides to a checked config."""
 
 import copy
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ def finish_config(tree: dict[str, Any], overrides: Overrides, origin: str) -> Co
         if key.startswith("deepspeed.") and isinstance(layout := tree.get("deepspeed", "auto"), str):
             tree["deepspeed"] = {} if layout == "auto" else read_deepspeed_json(layout)
         _override(tree, key, value)
-    if hidden := [key for key, value in leaves(tree) if isinstance(value, str) and HIDDEN in value]:
+    if hidden := [key for key, value in leaves(tree) if HIDDEN in str(value) and key != "load_path"]:
         raise UserError(f"{origin} was saved without its credentials. Give {', '.join(hidden)} on the command line.")
     try:
         return Config.model_validate(tree)

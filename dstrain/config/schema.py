@@ -141,4 +141,6 @@ class Config(Section):
     model: Component
     dataloader: Dataloader
     solver: Solver = Solver()
+    load_path: str | None = None
+    """The weights that training starts from."""
     deepspeed: str | dict[str, Any] = "auto"

@@ -6,16 +6,17 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 _SECRET_KEY = re.compile(
-    r"(.*_)?(password|passwd|secret|secret_key|api_?key|access_key|access_key_id|credentials?|authorization)"
-    r"|((.*_)?(hf|hub|auth|access|api|session|security|bearer|sas)_)?token",
-    re.IGNORECASE,
+    r"(.*_)?(password|passwd|secret|credentials?|authorization|connection_string)"
+    r"|(.*_)?(secret|api|access|account|private)_?key(_id)?"
+    r"|(?!(.*_)?(pad|eos|bos|unk|sep|mask|cls|class|reg|start|end)_token$)(.*_)?token"
 )
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+(?=@)")
+# A secret key may hold a slash, whereas after a host's colon comes a port.
+_URL_LOGIN = re.compile(r"(?<=://)([^/\s@:]+:(?!\d+/)[^\s@]+|[^/\s@]+)(?=@)")
 _URL_QUERY = re.compile(r"(://[^\s?]+\?)[^\s'\"]+")
 
 
 def is_secret(key: Any) -> bool:
-    return bool(_SECRET_KEY.fullmatch(str(key)))
+    return bool(_SECRET_KEY.fullmatch(str(key).lower().replace("-", "_")))
 
 
 def hide_in_text(text: str) -> str:
@@ -25,7 +26,12 @@ def hide_in_text(text: str) -> str:
 
 def hide_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: HIDDEN if is_secret(key) and isinstance(v, str) else hide_secrets(v) for key, v in value.items()}
+        # Beside `secret`, a plain `key` is the other half of an S3 login.
+        secret = {key for key in value if is_secret(key) or (key == "key" and "secret" in value)}
+        return {
+            key: HIDDEN if key in secret and item and item is not True else hide_secrets(item)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
         return [hide_secrets(item) for item in value]
     return hide_in_text(value) if isinstance(value, str) else value

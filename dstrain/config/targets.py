@@ -50,7 +50,8 @@ def check_params(key: str, factory: Callable[..., Any], params: dict[str, Any], 
     named = dict(list(_parameters(factory).items())[positional:])
     takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values())
     hints = _annotations(factory)
-    checked, problems = {}, []
+    checked: dict[str, Any] = {}
+    problems = []
     for name, value in params.items():
         if name not in named and not takes_any:
             problems.append(f"{key}.params.{name}: unknown key. {suggest(name, named)}")

@@ -25,12 +25,11 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
-from dstrain.errors import RunError, UserError
+from dstrain.errors import STOP_SIGNALS, RunError, UserError
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 PR_SET_PDEATHSIG = 1
 SOCKET_BUFFER_BYTES = 4 * 2**20
 

@@ -31,7 +31,8 @@ class Buffers:
         """Average the running statistics. For all other buffers rank 0's values hold, as under DDP."""
         if ranks.world_size() == 1:
             return
-        statistics, others = [], []
+        statistics: list[Tensor] = []
+        others: list[Tensor] = []
         for (module, _), buffer in zip(self._places, self.current(), strict=True):
             averaged = isinstance(module, _NormBase) and module.training and buffer.is_floating_point()
             (statistics if averaged else others).append(buffer)

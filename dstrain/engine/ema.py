@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dstrain.engine.buffers import Buffers, copy_all
 from dstrain.engine.learner import Learner
-from dstrain.errors import StopRequestedError
+from dstrain.errors import EvaluationError, StopRequestedError
 
 
 class Ema:
@@ -39,7 +39,10 @@ class Ema:
         self._swap()
         try:
             yield
-        except StopRequestedError:  # after any other error the ranks are out of step, and a swap would hang
+        except (
+            StopRequestedError,
+            EvaluationError,
+        ):  # after any other error the ranks are out of step, and a swap would hang
             self._swap()
             raise
         self._swap()

@@ -94,7 +94,8 @@ class Layout:
     def _sized_zero(self, module: nn.Module) -> dict[str, Any]:
         sizes = [parameter.numel() for parameter in module.parameters()]
         # DeepSpeed's default bucket takes 2 GB, whatever the model.
-        zero = {"reduce_bucket_size": min(sum(sizes) + 1024 * len(sizes), _LARGEST_BUCKET)} | copy.deepcopy(self.zero)
+        zero = copy.deepcopy(self.zero)
+        zero.setdefault("reduce_bucket_size", min(sum(sizes) + 1024 * len(sizes), _LARGEST_BUCKET))
         for key, section in zero.items():
             if key.startswith("offload_") and section["device"] == "nvme":
                 section["nvme_path"] = tempfile.mkdtemp(dir=self._swap_space(section.get("nvme_path")))

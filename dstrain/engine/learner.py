@@ -49,6 +49,8 @@ class Learner:
             self._engine = deepspeed.initialize(model=_Root(module), optimizer=optimizer, config=deepspeed_json)[0]
         if layout.stage == 0 and ranks.world_size() == 1:
             self._engine.enable_backward_allreduce = False  # it would only copy every gradient twice
+        if layout.stage:
+            self.optimizer = self._engine.optimizer.optimizer  # DeepSpeed builds Adagrad anew
         self.partitions = find_partitions(layout.stage, self._engine.optimizer, names)
 
     def run(self, work: Callable[[], T], loss_of: Callable[[T], Tensor] | None = None) -> T:

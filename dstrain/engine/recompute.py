@@ -15,13 +15,13 @@ _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     """The innermost composite modules of which some parent holds several, such as residual or attention blocks."""
-    composite = {m for m in model.modules() if m is not model and any(p is not None for p in _child_parameters(m))}
-    callable_ = {m for m in composite if not isinstance(m, nn.ModuleList | nn.ModuleDict)}
-    # Plain sequences and blocks outside lists count only where nothing better is found: they are mostly parts of blocks.
-    for parents, candidates in [
-        (_LISTS, {m for m in callable_ if not isinstance(m, nn.Sequential)}),
-        (nn.Module, callable_),
-    ]:
+    composite = {m for m in model.modules() if m is not model and _is_composite(m)}
+    # Plain sequences, and modules outside lists, are mostly parts of blocks. They count where nothing else is found.
+    tiers: list[tuple[Any, set[nn.Module]]] = [
+        (_LISTS, {m for m in composite if not isinstance(m, nn.Sequential)}),
+        (nn.Module, composite),
+    ]
+    for parents, candidates in tiers:
         repeated: set[type] = set()
         for parent in model.modules():
             if isinstance(parent, parents):
@@ -32,12 +32,13 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     return []
 
 
-def _child_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
-    return (parameter for child in module.children() for parameter in child.parameters())
+def _is_composite(module: nn.Module) -> bool:
+    can_be_called = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+    return can_be_called and any(list(child.parameters()) for child in module.children())
 
 
 def recompute_in_backward(block: nn.Module) -> None:
-    block.forward = partial(_checkpointed, block, block.forward)  # type: ignore[method-assign]
+    block.forward = partial(_checkpointed, block, block.forward)
 
 
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -60,4 +61,4 @@ def _on_copies(copies: list[tuple[nn.Module, str, torch.Tensor]]) -> Iterator[No
         yield
     finally:
         for module, name, kept in real:
-            module._buffers[name] = kept  # type: ignore[assignment]
+            module._buffers[name] = kept

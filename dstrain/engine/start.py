@@ -4,9 +4,11 @@ import ctypes
 import logging
 import os
 import platform
+import socket
 import sys
 import warnings
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -22,8 +24,8 @@ def start_ranks() -> None:
         return
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         os.environ.setdefault(name, value)
-    if os.environ.get("MASTER_ADDR", "localhost") in ("127.0.0.1", "localhost") and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if interface := _interface_to_first_node():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // ranks.local_ranks(), 1))
     _join(this_device())
@@ -34,7 +36,7 @@ def this_device() -> torch.device:
     if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
         return torch.device("cpu")
     index = int(os.environ["LOCAL_RANK"])
-    if index >= torch.cuda.device_count():
+    if max(index + 1, ranks.local_ranks()) > torch.cuda.device_count():
         raise UserError(f"{ranks.local_ranks()} ranks were started here, on {torch.cuda.device_count()} GPUs.")
     return torch.device("cuda", index)
 
@@ -52,6 +54,21 @@ def free_host_memory() -> int:
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
     return int(CPU_Accelerator().available_memory()) // ranks.local_ranks()
+
+
+def _interface_to_first_node() -> str | None:
+    """Gloo would go by this machine's name, which often stands for an address that no other node can reach."""
+    one_node = int(os.environ["WORLD_SIZE"]) == ranks.local_ranks()
+    first_node = "127.0.0.1" if one_node else os.environ.get("MASTER_ADDR", "127.0.0.1")
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((first_node, 9))  # this only looks up the route, and sends nothing
+            own = probe.getsockname()[0]
+    except OSError:
+        return None
+    if own.startswith("127.") and not first_node.startswith(("127.", "localhost")):
+        return None
+    return next((name for name, found in psutil.net_if_addrs().items() if own in [a.address for a in found]), None)
 
 
 def _join(device: torch.device) -> None:

@@ -26,6 +26,7 @@ def given(section: dict[str, Any] | None, key: str) -> Any:
 class UserJson:
     def __init__(self, content: dict[str, Any], origin: str) -> None:
         self.content, self.origin = content, origin
+        self.derived_micro_batch = False
         for name in ("optimizer", "scheduler", "zero_optimization", "torch_autocast", "data_types", *_HALF_SECTIONS):
             if not isinstance(content.get(name, {}), dict):
                 raise UserError(f"{origin}: {name} should be a JSON object.")
@@ -111,6 +112,7 @@ class UserJson:
         elif passes:
             if loader.micro_batch_size == "auto":
                 loader.micro_batch_size = max(loader.global_batch_size // (passes * world_size), 1)
+                self.derived_micro_batch = True
             implied = loader.global_batch_size / (loader.micro_batch_size * world_size)
             source = (
                 f"dataloader.global_batch_size over micro-batches of {loader.micro_batch_size} on {world_size} ranks"
@@ -124,10 +126,10 @@ class UserJson:
             raise UserError(f"{self.origin}: optimizer.type '{section.get('type')}' is not Adam, AdamW, SGD or Lamb.")
         # DeepSpeed's Adam decouples its decay unless adam_w_mode is off. Without decay the two are the same.
         target = "adam" if kind == "adam" and params.get("adam_w_mode") is False else _OPTIMIZERS[kind]
+        if (peak := given(self.content.get("scheduler", {}).get("params"), "warmup_max_lr")) is not None:
+            params = params | {"lr": peak}  # DeepSpeed's schedule overrides the optimizer's rate
         if "optimizer" not in config.solver.model_fields_set:
             defaults = {"weight_decay": 0.0} if given(params, "weight_decay") is None else {}
-            if (peak := given(self.content.get("scheduler", {}).get("params"), "warmup_max_lr")) is not None:
-                params = params | {"lr": peak}
             config.solver.optimizer = Optimizer(target=target, params=defaults)
         own = config.solver.optimizer
         if not (kind == own.target == "adam" and not given(params, "weight_decay")):

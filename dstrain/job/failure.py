@@ -8,7 +8,7 @@ from typing import Literal
 from dstrain.config.secrets import hide_in_text
 from dstrain.errors import RunError, UserError
 
-SAVE_GRACE_SECONDS = 20.0
+SAVE_GRACE_SECONDS = 15.0
 _LOST_PEER = re.compile(r"gloo|nccl|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
 
 
@@ -43,7 +43,7 @@ def judge(testimonies: dict[int, Testimony], world_size: int, stall_seconds: flo
     by_kind = {testimony.kind: (rank, testimony) for rank, testimony in sorted(testimonies.items(), reverse=True)}
     for kind, status in [("mistake", 2), ("fault", 1)]:
         if kind in by_kind:
-            return Failure(by_kind[kind][1].text, status, grace)  # type: ignore[index]
+            return Failure(by_kind[kind][1].text, status, grace)
     if silent and "crash" not in by_kind:
         return Failure(
             f"Rank {', '.join(map(str, silent))} died or froze. Out of memory is the usual cause of a death."

@@ -6,15 +6,19 @@ from contextlib import suppress
 
 import psutil
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+from dstrain.errors import STOP_SIGNALS
 
 
 class StopRequests:
     def __init__(self) -> None:
         self.requested = False
         self._launchers: list[psutil.Process] = []
+        self._siblings: list[psutil.Process] = []
         with suppress(psutil.Error):
             self._find_launchers()
+            self._siblings = (
+                [p for p in self._launchers[0].children() if "RANK" in p.environ()] if self._launchers else []
+            )
 
     def listen(self) -> None:
         """Until this is called there is nothing to save, and a signal ends the process at once."""
@@ -23,10 +27,12 @@ class StopRequests:
                 signal.signal(number, self._request)
 
     def check_launchers(self) -> None:
-        try:
-            self.requested |= any(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in self._launchers)
-        except psutil.NoSuchProcess:
+        if any(map(_is_gone, self._launchers)):  # not `|=`, which would overwrite a signal that comes meanwhile
             self.requested = True
+
+    def sibling_is_gone(self) -> bool:
+        """Gloo raises when a rank dies, but NCCL may just wait for it."""
+        return any(map(_is_gone, self._siblings))
 
     def _request(self, *arguments: object) -> None:
         self.requested = True
@@ -47,3 +53,10 @@ class StopRequests:
             else:
                 # A shell shares its child's session. An adoptive parent does not: the command has died already.
                 self.requested = os.getsid(parent.pid) not in (parent.pid, os.getsid(command.pid))
+
+
+def _is_gone(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from dstrain.job.failure import SAVE_GRACE_SECONDS, Failure, Testimony, judge, testify
+from dstrain.job.failure import Failure, Testimony, judge, testify
 from dstrain.job.signals import StopRequests
 from dstrain.ops import ranks
 
@@ -60,8 +60,7 @@ class Job:
         self._ticks += 1
 
     def watch(self, stall_seconds: float) -> None:
-        """From now on, a signal asks for a save, and a standstill ends the job."""
-        self.stop_requests.listen()
+        """From now on, a standstill of this length ends the job."""
         self._idle_polls, self._stall_seconds = 0, stall_seconds
 
     def relax(self) -> None:
@@ -95,7 +94,8 @@ class Job:
             time.sleep(POLL_SECONDS)
             self.stop_requests.check_launchers()
             self._idle_polls += 1
-            if self._stall_seconds and self._idle_polls * POLL_SECONDS > self._stall_seconds:
+            stalled = self._stall_seconds and self._idle_polls * POLL_SECONDS > self._stall_seconds
+            if stalled or (self.stop_requests.sibling_is_gone() and not self._done):
                 self._testimony = self._testimony or _whereabouts()
             unanswered += POLL_SECONDS if self._testimony and not self._heard else 0
             if unanswered > 3 * ANSWER_SECONDS:
@@ -126,16 +126,16 @@ class Job:
             self._end_without_first_rank()
         self._heard = True
         failure = Failure(**json.loads(self._store.get("verdict")))
-        self._end(failure, tell=ranks.rank() == 0, wait_for_others=bool(failure.grace_seconds))
+        self._end(failure, tell=ranks.rank() == 0)
 
     def _end_without_first_rank(self) -> NoReturn:
         own = {ranks.rank(): self._testimony} if self._testimony else {}
         failure = judge(
             {rank: Testimony("waiting", "") for rank in range(1, ranks.world_size())} | own, ranks.world_size(), 0
         )
-        self._end(failure, tell=os.environ.get("LOCAL_RANK") == "0" or ranks.rank() == 1, wait_for_others=False)
+        self._end(failure, tell=os.environ.get("LOCAL_RANK") == "0" or ranks.rank() == 1)
 
-    def _end(self, failure: Failure, *, tell: bool, wait_for_others: bool) -> NoReturn:
+    def _end(self, failure: Failure, *, tell: bool) -> NoReturn:
         self._ending.acquire()
         if tell:
             log.log(logging.CRITICAL, failure.message)
@@ -146,8 +146,8 @@ class Job:
         with suppress(RuntimeError):
             if self._heard:
                 self._store.add("ended", 1)
-                patience = SAVE_GRACE_SECONDS + ANSWER_SECONDS if wait_for_others else 4 * POLL_SECONDS
-                _await(lambda: self._store.add("ended", 0) == ranks.world_size(), patience)
+            if self._heard and ranks.rank() == 0:  # the store goes with it
+                _await(lambda: self._store.add("ended", 0) == ranks.world_size(), 4 * POLL_SECONDS)
         exit_now(failure.status)
 
 

@@ -1,6 +1,7 @@
 """A small convolutional classifier for demos and tiny images."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from torch import Tensor, nn
 
@@ -18,7 +19,7 @@ class ConvNet(nn.Module):
     ) -> None:
         super().__init__()
         self.blocks = nn.Sequential(ConvBlock(in_chans, widths[0], 1))
-        for inputs, outputs in zip(widths, widths[1:], strict=False):
+        for inputs, outputs in pairwise(widths):
             self.blocks.append(ConvBlock(inputs, outputs, 2 if outputs > inputs else 1))
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(widths[-1], num_classes)

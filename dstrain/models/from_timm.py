@@ -40,5 +40,7 @@ def timm_recipe(key: str, name: str, params: dict[str, Any]) -> Recipe:
 def _option_names(architecture: str) -> set[str]:
     """timm forwards options through several calls, so those of every class in the model's file are candidates."""
     module = inspect.getmodule(timm.models.model_entrypoint(architecture))
-    classes = [found for found in vars(module).values() if inspect.isclass(found) and issubclass(found, nn.Module)]
+    classes: list[Any] = [
+        found for found in vars(module).values() if inspect.isclass(found) and issubclass(found, nn.Module)
+    ]
     return {option for found in [timm.create_model, *classes] for option in inspect.signature(found).parameters}

@@ -33,7 +33,7 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
 
 
 def training_flops(model: nn.Module, probe: Callable[[], int]) -> float | None:
-    """Per sample, as three forward passes. `probe` runs the model and returns the number of samples."""
+    """Per sample, forward and backward. `probe` runs the model's forward pass and returns the number of samples."""
     counter = _Counter()
     convolutions = [module for module in model.modules() if isinstance(module, _ConvNd)]
     hooks = [module.register_forward_pre_hook(counter.enter_convolution) for module in convolutions]
@@ -42,12 +42,19 @@ def training_flops(model: nn.Module, probe: Callable[[], int]) -> float | None:
         samples = probe()
     for hook in hooks:
         hook.remove()
-    return 3 * 2 * counter.multiply_adds / samples if samples else None
+    return 2 * counter.multiply_adds / samples if samples else None
 
 
 class _Counter(TorchFunctionMode):
     multiply_adds = 0
     in_convolution = False
+    above_trained_layer = False
+
+    def add(self, multiply_adds: int, weight: Tensor | None = None) -> None:
+        """Backward repeats a product once for each factor that needs a gradient, so frozen layers count less."""
+        second_factor_learns = self.above_trained_layer if weight is None else weight.requires_grad
+        self.multiply_adds += multiply_adds * (1 + self.above_trained_layer + second_factor_learns)
+        self.above_trained_layer |= second_factor_learns
 
     def enter_convolution(self, *arguments: Any) -> None:
         self.in_convolution = True
@@ -55,14 +62,14 @@ class _Counter(TorchFunctionMode):
     def leave_convolution(self, conv: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         self.in_convolution = False
         points, fan = (inputs[0].numel(), conv.out_channels) if conv.transposed else (output.numel(), conv.in_channels)
-        self.multiply_adds += points * fan // conv.groups * math.prod(conv.kernel_size)
+        self.add(points * fan // conv.groups * math.prod(conv.kernel_size), next(conv.parameters()))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
-        if self.in_convolution:
+        if self.in_convolution or len(args) < 2:
             return output
-        if func in _PRODUCTS and args:
-            self.multiply_adds += output.numel() * args[0].shape[-1]
-        elif func is F.scaled_dot_product_attention and len(args) > 1:
-            self.multiply_adds += (args[0].numel() + output.numel()) * args[1].shape[-2]
+        if func in _PRODUCTS:
+            self.add(output.numel() * args[0].shape[-1], args[1] if isinstance(args[1], nn.Parameter) else None)
+        elif func is F.scaled_dot_product_attention:
+            self.add((args[0].numel() + output.numel()) * args[1].shape[-2])
         return output

@@ -53,9 +53,16 @@ class RunFolder:
         self.steps, self.holds_a_run = ranks.from_first(found)
         """The steps of its checkpoints, newest first, and whether it has any or weights."""
 
-    def require_shared(self) -> None:
-        if ranks.world_size() == 1:
-            return
+    def require_fit_for_training(self, resume: bool) -> None:
+        if self.holds_a_run and not resume:
+            remedy = "Continue that with --auto_resume, or choose another --name."
+            raise UserError(f"{self.location} is already in use: it holds a run. {remedy}")
+        if self.holds_a_run and not self.steps:
+            raise UserError(f"{self.location} holds weights but no checkpoint to go on from. Choose another --name.")
+        if ranks.world_size() > 1:
+            self._require_shared()
+
+    def _require_shared(self) -> None:
         token = ranks.from_first(uuid.uuid4().hex)
         probe = self.location / f".probe-{token}"
         if ranks.rank() == 0:
@@ -67,10 +74,10 @@ class RunFolder:
         blind = ranks.gather_objects(None if seen else f"rank {ranks.rank()} on {socket.gethostname()}")
         if ranks.rank() == 0:
             probe.remove()
-        if any(blind):
+        if who := name_some(list(filter(None, blind))):
             raise UserError(
-                f"{self.location} is not shared: {name_some([who for who in blind if who])} cannot see what rank 0 writes "
-                "there, so the run could never resume.\nGive --output a shared disk, or an address such as s3://bucket/runs."
+                f"{self.location} is not shared: {who} cannot see what rank 0 writes there, so the run could never "
+                "resume.\nGive --output a shared disk, or an address such as s3://bucket/runs."
             )
 
     def begin(
@@ -87,7 +94,7 @@ class RunFolder:
             self._write(
                 "configs/classes.json", json.dumps([str(name) for name in classes], indent=2, ensure_ascii=False)
             )
-        limits = {"train": step, "val": evaluated_step}
+        limits = {"train": step, "val": evaluated_step or -1}
         kept = [row for row in self.read_metrics() if row["step"] <= limits.get(row["split"], step)]
         self._write(METRICS, "".join(json.dumps(row) + "\n" for row in kept))
         self.write_summary({"status": "running", "step": step})

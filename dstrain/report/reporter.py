@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
+from dstrain.checkpoint.location import Location
 from dstrain.ops import ranks
 from dstrain.report.console import training_bar
 from dstrain.report.flops import peak_flops, training_flops
@@ -131,7 +132,7 @@ class Reporter:
         else:
             log.info(f"Stopped by a signal, and saved at step {summary['step']}. Continue with --auto_resume.")
 
-    def finish_evaluation(self, metrics: dict[str, float], weights: str) -> None:
+    def finish_evaluation(self, metrics: dict[str, float], weights: Location) -> None:
         peak = max(ranks.gather_objects(self._peak_memory()))
         if not self._speaks:
             return
@@ -140,7 +141,11 @@ class Reporter:
         if not self._folder.holds_a_run:
             self._record(0, "val", metrics)
             summary |= {"status": "finished", "samples_per_second": None, "peak_memory_bytes": peak}
-        self._folder.write_summary(summary | {"metrics": metrics, "evaluated_weights": weights})
+        if not self._folder.holds_a_run or str(weights).startswith(f"{self._folder.location}/"):
+            summary |= {"metrics": metrics, "evaluated_weights": str(weights)}
+        else:
+            summary.setdefault("other_weights", {})[str(weights)] = metrics
+        self._folder.write_summary(summary)
 
     def close(self) -> None:
         if self._bar.live.is_started:
@@ -164,9 +169,10 @@ class Reporter:
         return figures
 
     def _line(self, step: int, figures: dict[str, float]) -> str:
-        left = timedelta(seconds=round((self._total_steps - step) * self._batch / figures["samples_per_second"]))
+        speed = figures["samples_per_second"]
+        left = timedelta(seconds=round((self._total_steps - step) * self._batch / speed))
         return (
-            f"loss {figures.get('loss', float('nan')):.4g}  lr {figures['lr']:.2g}  {figures['samples_per_second']:,.1f} samples/s  "
+            f"loss {figures.get('loss', float('nan')):.4g}  lr {figures['lr']:.2g}  {speed:,.1f} samples/s  "
             f"data {figures['data_wait']:.0%}  {figures['memory_bytes'] / 2**30:.1f} GiB  {left} left"
         )
 

@@ -9,14 +9,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from dstrain.config.schema import Config, Dataloader
+from dstrain.config.schema import Config
 from dstrain.config.targets import Recipe, resolve
 from dstrain.data import DATASETS
 from dstrain.data.images import ImageSet
-from dstrain.data.loader import BatchLayout
 from dstrain.errors import UserError
 from dstrain.models import MODELS
-from dstrain.ops import ranks
 from dstrain.tasks import TASKS, Task
 
 
@@ -46,6 +44,8 @@ def assemble(config: Config, *, pretrained: bool) -> Assembly:
             val_set.use_classes(classes)
         except UserError as error:
             raise UserError(f"dataloader.val: {error}") from None
+    elif classes and (others := getattr(sets.get("val"), "classes", None)) and list(others) != classes[: len(others)]:
+        raise UserError("dataloader.val: its classes differ from the training set's, so its labels mean other things.")
     if classes and 0 < (outputs := model_recipe.params.get("num_classes") or 0) < len(classes):
         raise UserError(f"model.params.num_classes is {outputs}, but the data has {len(classes)} classes.")
 
@@ -67,24 +67,6 @@ def seed_generators(seed: int) -> None:
     torch.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
-
-
-def batch_layout(config: Dataloader, sample_group: int = 1) -> BatchLayout:
-    total, world_size = config.global_batch_size, ranks.world_size()
-    if not total:
-        raise UserError("dataloader.global_batch_size: is required.")
-    micro = max(total // world_size, 1) if config.micro_batch_size == "auto" else config.micro_batch_size
-    if total % (micro * world_size):
-        unit = world_size * (1 if config.micro_batch_size == "auto" else micro)
-        what = f"{world_size} rank{'s' * (world_size > 1)}"
-        what += "" if config.micro_batch_size == "auto" else f" into a dataloader.micro_batch_size of {micro}"
-        near = " or ".join(str(size) for size in (total // unit * unit, (total // unit + 1) * unit) if size)
-        raise UserError(f"dataloader.global_batch_size is {total}, which cannot be divided among {what}. Try {near}.")
-    if micro % sample_group:
-        raise UserError(
-            f"dataloader.micro_batch_size comes to {micro}, but this task takes its samples in groups of {sample_group}."
-        )
-    return BatchLayout(ranks.rank(), world_size, total, micro)
 
 
 def _model_recipe(config: Config, pretrained: bool) -> Recipe:

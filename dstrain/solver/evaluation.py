@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from dstrain.data.loader import EvalLoader
-from dstrain.errors import StopRequestedError, UserError
+from dstrain.errors import EvaluationError, StopRequestedError
 from dstrain.job import Job
 from dstrain.ops import ranks
 from dstrain.ops.batch_norm import batch_norms
@@ -48,7 +48,7 @@ class Evaluator:
         for line in unreadable if name_unreadable else []:
             log.warning(f"Unreadable validation sample, left out of the metrics: {line}")
         if len(unreadable) > self.max_unreadable_share * (totals["count"] + len(unreadable)) or not totals["count"]:
-            raise UserError(
+            raise EvaluationError(
                 f"dataloader.val: {len(unreadable)} samples are unreadable, more than dataloader.max_unreadable_share "
                 f"({self.max_unreadable_share}) allows. The first is {unreadable[0]}"
             )
@@ -66,6 +66,11 @@ def until_stopped(items: Iterable[Any], job: Job) -> Iterator[Any]:
 def recompute_statistics(trainer: Trainer, batches: Iterable[Any], job: Job) -> None:
     """Set each learning BatchNorm's statistics to the plain mean of those of `batches`."""
     momenta = {norm: norm.momentum for norm in batch_norms(trainer.task) if norm.training}
+    counters = [
+        (norm.num_batches_tracked, norm.num_batches_tracked.clone())
+        for norm in momenta
+        if norm.num_batches_tracked is not None
+    ]
     with trainer.evaluating():
         try:
             for seen, batch in enumerate(until_stopped(batches, job)):
@@ -76,3 +81,5 @@ def recompute_statistics(trainer: Trainer, batches: Iterable[Any], job: Job) -> 
         finally:
             for norm, momentum in momenta.items():
                 norm.momentum = momentum
+            for counter, updates in counters:
+                counter.copy_(updates)

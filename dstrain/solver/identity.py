@@ -23,7 +23,10 @@ _INCIDENTAL = ("model.params.pretrained", "dataloader.train.params.cache")
 
 def describe_run(config: Config, assembly: Assembly) -> dict[str, Any]:
     layers = Counter(type(module).__name__ for module in assembly.task.modules())
-    facts = {"the training set's": fingerprint(assembly.train_set), "the model's count of": dict(layers)}
+    facts: dict[str, Any] = {
+        "the training set's": fingerprint(assembly.train_set),
+        "the model's count of": dict(layers),
+    }
     if assembly.val_set is not None:
         facts["the validation set's"] = fingerprint(assembly.val_set)
     settings = dict(leaves(hide_secrets(config.model_dump(mode="json", exclude={"deepspeed"}))))

@@ -55,8 +55,11 @@ class Keeper:
     def resumed_at(self, progress: Progress) -> None:
         self._saved = (progress.step, progress.evaluated_step)
 
+    def holds(self, progress: Progress) -> bool:
+        return self._saved == (progress.step, progress.evaluated_step)
+
     def save(self, progress: Progress) -> None:
-        if self._saved == (progress.step, progress.evaluated_step):
+        if self.holds(progress):
             return
         state = {
             "progress": asdict(progress),

@@ -2,20 +2,18 @@
 
 import logging
 import math
-import time
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from dstrain.config.schema import Config
-from dstrain.data.loader import TrainLoader, Update
-from dstrain.errors import RunError, StopRequestedError, UserError, suggest
+from dstrain.data.loader import Update
+from dstrain.errors import EvaluationError, RunError, StopRequestedError, UserError, suggest
 from dstrain.job import Job
 from dstrain.ops import ranks
 from dstrain.report.reporter import Reporter
 from dstrain.solver.evaluation import Evaluator, recompute_statistics
 from dstrain.solver.keeper import Keeper
+from dstrain.solver.loaders import Loaders
 from dstrain.solver.progress import Progress
 from dstrain.solver.schedules import Constant
 from dstrain.solver.trainer import Outcome, Trainer
@@ -23,7 +21,7 @@ from dstrain.tasks.base import MAIN, Step
 
 log = logging.getLogger(__name__)
 
-# The share of unreadable samples is taken of at least this many, or the whole set, so that one early file cannot stop a run.
+# The unreadable share is taken of at least this many samples, so that one early file cannot stop a run.
 _LEAST_SAMPLES = 1000
 
 
@@ -32,10 +30,7 @@ class Loop:
     config: Config
     trainer: Trainer
     schedules: dict[str, Constant]
-    loader: TrainLoader
-    total_steps: int
-    evaluator: Evaluator | None
-    calibration_batches: Callable[[int], Iterable[Any]] | None
+    loaders: Loaders
     keeper: Keeper
     reporter: Reporter
     job: Job
@@ -47,16 +42,16 @@ class Loop:
         progress = self.progress
         try:
             self._evaluate_and_save_if_due()  # a signal may have cut an evaluation short
-            for update in self.reporter.timed(self.loader.updates(progress.step, self.total_steps)):
-                step = Step(progress.step, progress.step // self.loader.steps_per_epoch, self.config.seed)
-                if step.index % self.loader.steps_per_epoch == 0:
+            for update in self.reporter.timed(self.loaders.train.updates(progress.step, self.loaders.total_steps)):
+                step = Step(progress.step, progress.step // self.loaders.steps_per_epoch, self.config.seed)
+                if step.index % self.loaders.steps_per_epoch == 0:
                     self.trainer.begin_epoch(step)
                 self._look_at(update, step)
                 factors = {part: schedule.factor(step.index) for part, schedule in self.schedules.items()}
                 outcome = self.trainer.update(update.micro_batches, step, factors)
                 progress.step += 1
                 stop = self._account_for(update, outcome, factors[MAIN])
-                if stop and progress.step < self.total_steps:
+                if stop and progress.step < self.loaders.total_steps:
                     raise StopRequestedError
                 self._evaluate_and_save_if_due()
             return True
@@ -93,28 +88,29 @@ class Loop:
         return bool(stop)
 
     def _evaluate_and_save_if_due(self) -> None:
-        progress, solver, epoch = self.progress, self.config.solver, self.loader.steps_per_epoch
+        progress, solver, epoch = self.progress, self.config.solver, self.loaders.steps_per_epoch
         if progress.evaluated_step < progress.step and self._due(solver.eval_iterations or solver.eval_epochs * epoch):
             try:
                 self._evaluate()
-            except UserError:
+            except EvaluationError:
                 self.keeper.save(progress)  # bad validation data must not cost what was learned
                 raise
         self._save_owed |= self._due(solver.save_iterations or epoch)
         # Amid skipped updates, a new checkpoint would only push out one from before the trouble.
-        if progress.step in (self.total_steps, progress.best_step) or (
+        if progress.step in (self.loaders.total_steps, progress.best_step) or (
             self._save_owed and not progress.skipped_in_a_row
         ):
             self.keeper.save(progress)
             self._save_owed = False
 
     def _due(self, interval: int) -> bool:
-        return self.progress.step % interval == 0 or self.progress.step >= self.total_steps
+        return self.progress.step % interval == 0 or self.progress.step >= self.loaders.total_steps
 
     def _evaluate(self) -> None:
         progress = self.progress
         self._recompute_statistics()
-        metrics = self.evaluator.metrics() if self.evaluator else {}
+        val, share = self.loaders.val, self.config.dataloader.max_unreadable_share
+        metrics = {} if val is None else Evaluator(self.trainer, val, self.job, share).metrics()
         score = -progress.since_evaluation.take().get("loss", math.nan)
         if metrics:
             score = self._score(metrics)
@@ -128,13 +124,13 @@ class Loop:
     def _score(self, metrics: dict[str, float]) -> float:
         task = self.trainer.task
         if (name := self.config.solver.best_metric or task.best_metric) not in metrics:
-            raise UserError(f"solver.best_metric: the evaluation has no '{name}'. {suggest(name, metrics)}")
+            raise EvaluationError(f"solver.best_metric: the evaluation has no '{name}'. {suggest(name, metrics)}")
         return metrics[name] if task.higher_is_better(name.removeprefix("ema_")) else -metrics[name]
 
     def _recompute_statistics(self) -> None:
-        if not self.calibration_batches:
+        if not self.loaders.calibration:
             return
-        trainer, batches = self.trainer, partial(self.calibration_batches, self.progress.step)
+        trainer, batches = self.trainer, partial(self.loaders.calibration_batches, self.progress.step)
         recompute_statistics(trainer, batches(), self.job)
         if trainer.ema:
             with trainer.ema.in_place_of_weights():
@@ -159,11 +155,11 @@ class Loop:
         for line in lines:
             log.warning(f"Unreadable training sample, replaced at step {progress.step}: {line}")
         batch = self.trainer.batches.global_batch_size
-        seen = max(progress.step * batch, min(self.loader.steps_per_epoch * batch, _LEAST_SAMPLES))
+        seen = max(progress.step * batch, min(self.loaders.steps_per_epoch * batch, _LEAST_SAMPLES))
         if progress.unreadable > loader.max_unreadable_share * seen:
             raise UserError(
-                f"dataloader.train: {progress.unreadable} of {progress.step * batch} samples were unreadable, more than "
-                f"dataloader.max_unreadable_share ({loader.max_unreadable_share}) allows. The last was {lines[-1]}"
+                f"dataloader.train: {progress.unreadable} of {progress.step * batch} samples were unreadable, more "
+                f"than dataloader.max_unreadable_share ({loader.max_unreadable_share}) allows. The last was {lines[-1]}"
             )
 
     def _note_skip(self, losses: dict[str, float]) -> None:
@@ -174,7 +170,7 @@ class Loop:
         scale = self.trainer.learners[MAIN].loss_scale
         rescaled = f" The loss scale is now {scale.scale:g}." if scale.window else ""
         log.warning(f"Update {progress.step} was skipped: its {cause} is non-finite.{rescaled}")
-        if progress.skipped_in_a_row >= min(self.config.solver.max_skipped_updates, self.total_steps):
+        if progress.skipped_in_a_row >= min(self.config.solver.max_skipped_updates, self.loaders.total_steps):
             raise RunError(
                 f"The last {progress.skipped_in_a_row} updates all had a non-finite loss or gradient, so the run stops "
                 "with its last checkpoint intact. Lower the rate, set solver.clip_grad_norm, or check the data."

@@ -97,7 +97,7 @@ class Plateau(Constant):
     def observe(self, step: int, score: float) -> None:
         if step < self.warmup:
             return
-        state = self.state = {"best": None, "waited": 0, "resting": 0, "cuts": 0} | self.state
+        state = self.state = self.state or {"best": None, "waited": 0, "resting": 0, "cuts": 0}
         if state["best"] is None or score > state["best"] + self.threshold * abs(state["best"]):
             state.update(best=score, waited=0)
         else:

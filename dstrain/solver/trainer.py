@@ -23,7 +23,7 @@ from dstrain.engine.layout import Layout
 from dstrain.engine.learner import Learner
 from dstrain.engine.recompute import recompute_in_backward, repeated_blocks
 from dstrain.engine.state import State, whole_weights
-from dstrain.errors import UserError, suggest
+from dstrain.errors import UserError, name_some, suggest
 from dstrain.ops import accelerate_depthwise, ranks
 from dstrain.ops.batch_norm import adapt_batch_norms
 from dstrain.solver.groups import freeze
@@ -60,7 +60,10 @@ class Trainer:
         self._frozen_norms = [
             norm for name, (key, part) in settings.items() for norm in freeze(f"{key}.freeze", parts[name], part.freeze)
         ]
-        _prepare(task, solver, layout)
+        in_parts = {parameter for part in parts.values() for parameter in part.parameters()}
+        if strays := [name for name, p in task.named_parameters() if p.requires_grad and p not in in_parts]:
+            raise UserError(f"task: no optimizer trains {name_some(strays)}. Freeze them, or list them in parts().")
+        _prepare(task, in_parts, solver, layout)
         self.learners = {name: self._learner(parts[name], *settings[name]) for name in parts}
         self.buffers = Buffers(task)
         self.buffers.remember()
@@ -168,13 +171,12 @@ def _without_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
         parameter.requires_grad_(True)
 
 
-def _prepare(task: Task, solver: Solver, layout: Layout) -> None:
+def _prepare(task: Task, in_parts: set[nn.Parameter], solver: Solver, layout: Layout) -> None:
     for parameter in task.parameters():
         # DeepSpeed flattens weights, and refuses channels_last ones. Convolutions follow their inputs' layout anyway.
         parameter.data = (parameter.data.float() if parameter.is_floating_point() else parameter.data).contiguous()
     task.to(layout.device)
     if ranks.world_size() > 1:
-        in_parts = {parameter for part in task.parts().values() for parameter in part.parameters()}
         together([*task.buffers(), *(p for p in task.parameters() if p not in in_parts)], ranks.broadcast)
     accelerate_depthwise(task)
     half_weights = layout.precision.half_weights

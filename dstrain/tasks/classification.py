@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from dstrain.errors import UserError
 from dstrain.tasks.base import Loss, Step, Task
 
 Batch = Sequence[Tensor]
+# By default a label of -100 would be passed over, yet counted as a sample.
+_summed_loss = partial(F.cross_entropy, reduction="sum", ignore_index=-(2**31))
 
 
 class Classification(Task):
@@ -41,9 +44,9 @@ class Classification(Task):
             mix, alpha = self.mixes[random.integers(len(self.mixes))]
             inputs, own_share = mix(inputs, random.beta(alpha, alpha), random)
         logits = self._logits(inputs, labels)
-        total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.label_smoothing)
+        total = _summed_loss(logits, labels, label_smoothing=self.label_smoothing)
         if own_share < 1:
-            other = F.cross_entropy(logits, partners(labels), reduction="sum", label_smoothing=self.label_smoothing)
+            other = _summed_loss(logits, partners(labels), label_smoothing=self.label_smoothing)
             total = own_share * total + (1 - own_share) * other
         return Loss(total)
 
@@ -53,19 +56,19 @@ class Classification(Task):
         hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
         return {
             "count": len(labels),
-            "loss": F.cross_entropy(logits, labels, reduction="sum"),
+            "loss": _summed_loss(logits, labels),
             "top1": (logits.argmax(dim=1) == labels).sum(),
             "top5": hits.sum(),
         }
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
-        images = batch[0][:16].float()
+        images = _unpack(batch)[0][:16].float()
         if images.ndim != 4 or images.shape[1] not in (1, 3):
             return {}
         return {"input": (images - images.min()) / (images.max() - images.min()).clamp(min=1e-6)}
 
     def probe(self, batch: Batch) -> int:
-        return len(self.model(batch[0][:2]))
+        return len(self.model(_unpack(batch)[0][:2]))
 
     def _logits(self, inputs: Tensor, labels: Tensor) -> Tensor:
         logits = self.model(inputs)

@@ -10,10 +10,11 @@ dataloader:
 solver:
   max_epochs: 3
   eval_epochs: 3
+  freeze: [conv1, bn1, layer1]  # edges and textures carry over as they are
   optimizer:
     target: adamw
-    params: {lr: 1e-3, weight_decay: 0.05}
+    params: {lr: 3e-3, weight_decay: 0.05}
     rules:
-      - {match: fc, lr_scale: 10}  # the head is new
+      - {match: fc, lr_scale: 3}  # the head is new
       - {max_ndim: 1, weight_decay: 0}
   scheduler: {target: cosine, params: {warmup_epochs: 0.25}}

@@ -22,7 +22,7 @@ for name, (arguments, environment) in json.loads(plan.read_text()).items():
         results[name] = {"status": 0 if execute(*read_request(arguments), job) else 143}
     except (UserError, RunError) as error:
         results[name] = {"status": 2 if isinstance(error, UserError) else 1, "error": str(error)}
-        job.say_last_words(Failure(str(error), grace_seconds=20))
+        job.say_last_words(Failure(str(error), grace_seconds=15))
         job.relax()
     except Exception as error:
         job.fail(error)

@@ -219,3 +219,9 @@ class Momentum(Task):
 class Remote(Classification):
     def __init__(self, model, api_key: str, url: str):
         super().__init__(model)
+
+
+class Stray(Classification):
+    def __init__(self, model):
+        super().__init__(model)
+        self.temperature = nn.Parameter(torch.ones(()))

@@ -19,7 +19,7 @@ def accelerate_depthwise(model: nn.Module) -> list[str]:
 
 
 def _is_large_depthwise(layer: nn.Module) -> bool:
-    if not isinstance(layer, nn.Conv2d) or has_own_forward(layer):
+    if not isinstance(layer, nn.Conv2d) or _has_own_forward(layer):
         return False
     return (
         layer.groups == layer.in_channels == layer.out_channels
@@ -31,7 +31,7 @@ def _is_large_depthwise(layer: nn.Module) -> bool:
     )
 
 
-def has_own_forward(layer: nn.Conv2d) -> bool:
+def _has_own_forward(layer: nn.Conv2d) -> bool:
     return any(
         name in vars(layer) or getattr(type(layer), name) is not getattr(nn.Conv2d, name)
         for name in ("forward", "_conv_forward")

@@ -1,0 +1,78 @@
+"""The loaders of a run. They fork their workers, so they are made before the engine's large tensors exist."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from dstrain.config.schema import Config, Dataloader
+from dstrain.data.loader import BatchLayout, EvalLoader, TrainLoader
+from dstrain.errors import UserError
+from dstrain.ops import ranks
+
+_EVALUATION_BATCH = 32
+
+
+def batch_layout(config: Dataloader, sample_group: int = 1) -> BatchLayout:
+    total, world_size = config.global_batch_size, ranks.world_size()
+    if not total:
+        raise UserError("dataloader.global_batch_size: is required.")
+    micro = max(total // world_size, 1) if config.micro_batch_size == "auto" else config.micro_batch_size
+    if total % (micro * world_size):
+        unit = world_size * (1 if config.micro_batch_size == "auto" else micro)
+        what = f"{world_size} rank{'s' * (world_size > 1)}"
+        what += "" if config.micro_batch_size == "auto" else f" into a dataloader.micro_batch_size of {micro}"
+        near = " or ".join(str(size) for size in (total // unit * unit, (total // unit + 1) * unit) if size)
+        raise UserError(f"dataloader.global_batch_size is {total}, which cannot be divided among {what}. Try {near}.")
+    if micro % sample_group:
+        raise UserError(
+            f"dataloader.micro_batch_size is {micro}, but this task takes its samples in groups of {sample_group}."
+        )
+    return BatchLayout(ranks.rank(), world_size, total, micro)
+
+
+def evaluation_batch(config: Dataloader) -> int:
+    if config.eval_batch_size or config.micro_batch_size != "auto":
+        return config.eval_batch_size or int(config.micro_batch_size)
+    return math.ceil(config.global_batch_size / ranks.world_size()) if config.global_batch_size else _EVALUATION_BATCH
+
+
+def _common(config: Config, device: torch.device) -> dict[str, Any]:
+    workers = config.dataloader.num_workers
+    return {"seed": config.seed, "device": device, "num_workers": workers, "local_ranks": ranks.local_ranks()}
+
+
+def validation_loader(config: Config, dataset: Any, device: torch.device) -> EvalLoader:
+    size = evaluation_batch(config.dataloader)
+    return EvalLoader(
+        dataset, rank=ranks.rank(), world_size=ranks.world_size(), batch_size=size, **_common(config, device)
+    )
+
+
+class Loaders:
+    def __init__(
+        self, config: Config, train_set: Any, val_set: Any, batches: BatchLayout, device: torch.device
+    ) -> None:
+        solver, self._sizes = config.solver, config.dataloader.progressive_sizes
+        self.steps_per_epoch = len(train_set) // batches.global_batch_size
+        self.total_steps = solver.max_iterations or (solver.max_epochs or 0) * self.steps_per_epoch
+        self.image_size: Callable[[int], int] | None = self._size_at if self._sizes else None
+        common: dict[str, Any] = _common(config, device) | {"shuffle": config.dataloader.shuffle}
+        self.train = TrainLoader(train_set, batches, image_size=self.image_size, **common)
+        self.val = None if val_set is None else validation_loader(config, val_set, device)
+        self._calibration_updates = math.ceil((solver.precise_bn_samples or 0) / batches.global_batch_size)
+        self.calibration = TrainLoader(train_set, batches, **common) if self._calibration_updates else None
+
+    def calibration_batches(self, step: int) -> Iterator[Any]:
+        """Training batches at the full image size, for precise BatchNorm statistics."""
+        for update in self.calibration.updates(step, step + self._calibration_updates) if self.calibration else []:
+            yield from update.micro_batches
+
+    def close(self) -> None:
+        for loader in (self.train, self.val, self.calibration):
+            if loader is not None:
+                loader.close()
+
+    def _size_at(self, step: int) -> int:
+        return self._sizes[min(step * len(self._sizes) // self.total_steps, len(self._sizes) - 1)]

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# The GPU tests and benchmarks, on data that they make. The parts' time limits add up to less than ten minutes.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
+
+if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    echo "error: PyTorch finds no CUDA device." >&2
+    exit 2
+fi
+
+failed=0
+part() {
+    local seconds=$1
+    shift
+    echo "== $*"
+    timeout "$seconds" "$python" "$@" || { echo "== failed or ran past $seconds s: $*" >&2; failed=1; }
+}
+
+part 200 -m pytest -q -m gpu
+part 40 benchmarks/depthwise.py
+part 340 benchmarks/throughput.py --rounds 1 --cases replknet31b resnet50_files vit_small --against timm+tuned
+exit $failed
