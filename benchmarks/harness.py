@@ -33,6 +33,18 @@ def run(command: list[str]) -> str:
     return done.stdout
 
 
+def seconds_to_first_update(*arguments: object) -> float:
+    """From typing the command to the line that logs update 1."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = deepspeed_command(1, *arguments, "--output", scratch, "--log_frequency", 1, "solver.max_iterations=1")
+        began = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            moments = [time.perf_counter() for line in process.stdout or [] if line.startswith("step 1/")]
+    if process.returncode:
+        sys.exit(f"{' '.join(command)} ended with status {process.returncode}.")
+    return moments[0] - began
+
+
 def machine() -> str:
     import torch
 

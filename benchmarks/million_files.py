@@ -5,6 +5,7 @@
 The files are hard links to a few JPEGs. Each start is a fresh process, timed from the import of dstrain.data, with
 torch already loaded, to the first finished batch. Memory is the proportional set size of the process and its workers
 after some more batches. The last column is what one worker holds alone, which should not depend on --files.
+Then the whole command is timed to its first update of a ResNet-18, beside the demo's.
 """
 
 import argparse
@@ -18,6 +19,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
+import yaml
+from harness import ROOT, seconds_to_first_update
 from loading import make_jpegs
 
 FILES_PER_CLASS = 1000
@@ -70,6 +73,21 @@ def start(folder: Path, source: str, workers: int) -> tuple[int, float, float, f
     return len(dataset), finished[0] - began, total / 2**20, own / 2**20
 
 
+def time_commands(folder: Path, scratch: Path) -> None:
+    sources = {
+        "folders": {"target": "image_folder", "params": {"root": str(folder / "images")}},
+        "list": {"target": "image_list", "params": {"file": str(folder / "list.txt")}},
+    }
+    configs = {"the demo": ROOT / "model_configs/demo/classification.yaml"}
+    for name, source in sources.items():
+        configs[name] = scratch / f"{name}.yaml"
+        config = {"model": "timm:resnet18", "dataloader": {"train": source, "global_batch_size": 8}}
+        configs[name].write_text(yaml.safe_dump(config))
+    for name, config in configs.items():
+        seconds = statistics.median(seconds_to_first_update("--config_file", config) for _ in range(3))
+        print(f"{name}: {seconds:.1f} s from the deepspeed command to the first update (median of 3)", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--files", type=int, default=1_000_000)
@@ -87,6 +105,7 @@ def main() -> None:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     count, seconds, total, own = process.submit(start, folder, source, workers).result()
                 print(f"{source:9}{label:7}{workers:8}{count:10}{seconds:9.2f}{total:7.0f}{own:12.0f}", flush=True)
+        time_commands(folder, Path(scratch))
 
 
 if __name__ == "__main__":

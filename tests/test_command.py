@@ -73,7 +73,7 @@ def test_a_precision_that_the_hardware_lacks_is_refused(mistakes):
 )
 def test_the_launcher_ends_with_status_2_and_tells_it_once(tmp_path, settings, told):
     run = train(tmp_path, "run", Case(settings), ranks=2)
-    assert (run.status, run.output.count(told)) == (2, 1)
+    assert (run.status, run.output.count(told)) == (2, 1), run.output
     assert "Traceback" not in run.output
     assert len(run.output.splitlines()) <= 4
 

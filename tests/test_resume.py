@@ -169,3 +169,16 @@ def test_bf16_weights_move_to_another_layout_with_their_fp32_masters(runs):
     moved, unbroken = runs["bf16-moved"].weights(), runs["bf16-unbroken"].weights()
     assert distance(moved, unbroken) < 0.15 * distance(unbroken, plain.fresh().state_dict())
     assert not moved["head.weight"].equal(moved["head.weight"].bfloat16().float())
+
+
+@pytest.mark.gpu
+def test_a_gpu_run_ends_bit_for_bit_in_deterministic_mode(tmp_path):
+    cases = {}
+    for name in ("zero0", "zero3", "offload", "images"):
+        flags = [*RESUME, "solver.deterministic=true", "solver.precision=auto"]
+        cases[f"unbroken-{name}"] = Case(EXACT[name], flags)
+        cases[f"stopped-{name}"], cases[name] = Case(EXACT[name], flags, STOP, name), Case(EXACT[name], flags)
+    runs = run_cases(tmp_path, 1, cases, gpu=True)
+    for name in ("zero0", "zero3", "offload", "images"):
+        assert runs[f"stopped-{name}"].status == 143
+        assert distance(runs[name].weights("ema"), runs[f"unbroken-{name}"].weights("ema")) == 0

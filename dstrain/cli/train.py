@@ -52,7 +52,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
     # Otherwise the loss of a rank is told with C++ stack traces, and profiling with chatter.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    gc.disable()  # the imports make millions of objects and no garbage
+    gc.disable()  # until the imports are done, which make millions of objects and no garbage
     try:
         flags, config = read_request(arguments)
         job = start_job()
@@ -119,6 +119,8 @@ def execute(flags: argparse.Namespace, config: "Config", job: "Job") -> bool:
     from dstrain.report.reporter import ReportOptions
     from dstrain.solver.run import Request, run
 
+    gc.freeze()
+    gc.enable()
     if flags.amp and config.solver.precision in ("auto", "fp32"):
         config.solver.precision = "fp16" if best_precision(this_device()) == "fp16" else "bf16"
     name = flags.resume_name or flags.name or Path(flags.config_file).stem

@@ -92,7 +92,7 @@ def _join(device: torch.device) -> None:
         device_id=device if on_gpu else None,
     )
     if world_size > 1:
-        ranks.host_group()
+        ranks.host_group(ranks.TRAINING)
 
 
 def _start_deepspeed() -> None:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+TRAINING = "training"
 
 # Only a last resort: the watchdog ends a stalled job sooner, and can say which rank stalled.
 TIMEOUT = timedelta(hours=6)
@@ -28,13 +29,13 @@ def local_ranks() -> int:
 
 
 @functools.cache
-def host_group(purpose: str = "training") -> Any:
+def host_group(purpose: str, /) -> Any:
     """A group for CPU tensors, which does not wait for the GPU. Each thread needs a purpose of its own."""
     return dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 
 def _group_for(tensor: torch.Tensor) -> Any:
-    return host_group() if tensor.is_cpu else None
+    return host_group(TRAINING) if tensor.is_cpu else None
 
 
 def all_sum(tensor: torch.Tensor) -> torch.Tensor:
@@ -60,7 +61,7 @@ def sum_numbers(numbers: dict[str, float]) -> dict[str, float]:
     return numbers | dict(zip(names, totals.tolist(), strict=True))
 
 
-def gather_objects(value: T, purpose: str = "training") -> list[T]:
+def gather_objects(value: T, purpose: str = TRAINING) -> list[T]:
     """Every rank's value, on every rank."""
     if world_size() == 1:
         return [value]
@@ -69,7 +70,7 @@ def gather_objects(value: T, purpose: str = "training") -> list[T]:
     return values
 
 
-def gather_on_first(value: T, purpose: str = "training") -> list[T]:
+def gather_on_first(value: T, purpose: str = TRAINING) -> list[T]:
     """Every rank's value on rank 0, and an empty list elsewhere."""
     if world_size() == 1:
         return [value]
@@ -78,7 +79,7 @@ def gather_on_first(value: T, purpose: str = "training") -> list[T]:
     return values or []
 
 
-def from_first(value: T, purpose: str = "training") -> T:
+def from_first(value: T, purpose: str = TRAINING) -> T:
     """Rank 0's value, on every rank."""
     box = [value]
     if world_size() > 1:
@@ -94,4 +95,4 @@ def collectives_started() -> int:
     """A count that is lowest on the rank for which the others wait."""
     if world_size() == 1:
         return 0
-    return sum(group._get_sequence_number_for_group() for group in (dist.group.WORLD, host_group()))  # type: ignore[union-attr]
+    return sum(group._get_sequence_number_for_group() for group in (dist.group.WORLD, host_group(TRAINING)))  # type: ignore[union-attr]

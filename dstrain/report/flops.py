@@ -65,11 +65,14 @@ class _Counter(TorchFunctionMode):
         self.add(points * fan // conv.groups * math.prod(conv.kernel_size), next(conv.parameters()))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if self.in_convolution or len(args) < 2:
+        output = func(*args, **(kwargs := kwargs or {}))
+        if self.in_convolution:
             return output
-        if func in _PRODUCTS:
+        if func in _PRODUCTS and len(args) > 1:
             self.add(output.numel() * args[0].shape[-1], args[1] if isinstance(args[1], nn.Parameter) else None)
-        elif func is F.scaled_dot_product_attention:
+        elif func is F.scaled_dot_product_attention and len(args) > 1:
             self.add((args[0].numel() + output.numel()) * args[1].shape[-2])
+        self.above_trained_layer |= any(
+            isinstance(a, nn.Parameter) and a.requires_grad for a in (*args, *kwargs.values())
+        )
         return output

@@ -1,6 +1,5 @@
 """One run from start to end: set it up, train or evaluate, and leave its folder complete."""
 
-import gc
 import logging
 import os
 from contextlib import ExitStack, closing
@@ -161,8 +160,6 @@ def require_trainable(config: Config) -> None:
 
 
 def _begin_work(job: Job, stall_timeout: float) -> None:
-    gc.freeze()  # all that has been built stays, so the collector need not go through it again and again
-    gc.enable()
     job.stop_requests.listen()
     job.watch(stall_timeout)
 
