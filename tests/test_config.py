@@ -86,6 +86,10 @@ def test_an_override_can_reach_into_a_default(read):
     assert (config.solver.optimizer.target, config.task.target) == ("adamw", "classification")
 
 
+def test_a_built_in_name_may_be_written_in_any_case(read):
+    assert read("solver: {optimizer: AdamW}").solver.optimizer.target == "adamw"
+
+
 def test_overrides_index_lists_and_spare_their_aliases(read):
     text = "task: {target: t, params: {a: &shared [1, 2], b: *shared}}"
     assert read(text, "task.params.a.1", "5", "task.params.a.2", "6").task.params == {"a": [1, 5, 6], "b": [1, 2]}

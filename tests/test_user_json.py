@@ -32,6 +32,7 @@ def merged(json, **changes):
         ({"gradient_cliping": 1}, {}, ("gradient_cliping", "Did you mean 'gradient_clipping'")),
         ({"zero_optimization": {"stagee": 1}}, {}, ("zero_optimization.stagee", "Did you mean 'stage'")),
         ({"gradient_clipping": "high"}, {}, ("gradient_clipping", "valid number")),
+        ({"bf16": {"enabled": "false"}}, {}, ("bf16.enabled", "should be true, false")),
         ({"amp": {"enabled": True}}, {}, ("amp.enabled", "does not support")),
     ],
 )

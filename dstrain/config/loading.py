@@ -54,9 +54,11 @@ def read_deepspeed_json(name_or_path: str) -> dict[str, Any]:
             mapping[key] = value
         return mapping
 
+    if not (text := read_text(path)).strip():
+        raise UserError(f"{path} is empty.")
     try:
         # DeepSpeed reads its files as Hjson, so users' files have comments and trailing commas.
-        tree = hjson.loads(read_text(path), object_pairs_hook=unique)
+        tree = hjson.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: {error}.") from None
     if not isinstance(tree, dict):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -42,6 +42,11 @@ class Component(Section):
         if isinstance(value, dict) and value.get("params", {}) is None:
             return value | {"params": {}}
         return value
+
+    @field_validator("target")
+    @classmethod
+    def _built_ins_in_any_case(cls, target: str) -> str:
+        return target.lower() if target.isidentifier() else target
 
 
 class Rule(Section):

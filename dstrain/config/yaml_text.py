@@ -80,6 +80,7 @@ def parse_yaml(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        hint += " The text has a no-break space, which is not a space to YAML." if "\xa0" in text else ""
         raise UserError(f"{origin}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{origin}: {error}") from None

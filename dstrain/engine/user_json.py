@@ -30,6 +30,8 @@ class UserJson:
         for name in ("optimizer", "scheduler", "zero_optimization", "torch_autocast", "data_types", *_HALF_SECTIONS):
             if not isinstance(content.get(name, {}), dict):
                 raise UserError(f"{origin}: {name} should be a JSON object.")
+            if content.get(name, {}).get("enabled", False) not in (True, False, "auto"):
+                raise UserError(f'{origin}: {name}.enabled should be true, false or "auto".')
 
     def merge_into(self, config: Config, world_size: int) -> None:
         """Fill in what the YAML leaves open, except for the schedule, which needs the length of the run."""

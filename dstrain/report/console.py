@@ -43,7 +43,6 @@ def training_bar() -> Progress:
     figures = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
     return Progress(
         BarColumn(bar_width=None),
-        TaskProgressColumn(),
         figures,
         transient=True,
         refresh_per_second=2,
