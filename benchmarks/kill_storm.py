@@ -32,7 +32,7 @@ CONFIG = {
     "solver": {"ema": {"decay": 0.9}, "scheduler": "cosine", "save_iterations": 1, "keep_checkpoints": 2},
     "deepspeed": "zero2",
 }
-UPDATES_PER_KILL = 3
+UPDATES_PER_KILL = 1.5
 
 
 def start(output: Path, name: str, updates: int) -> subprocess.Popen[bytes]:
@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="an empty folder to keep the runs in")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        output, updates = options.output or Path(scratch), UPDATES_PER_KILL * options.kills + 8
+        output, updates = options.output or Path(scratch), int(UPDATES_PER_KILL * options.kills) + 12
         output.mkdir(parents=True, exist_ok=True)
         (output / "config.yaml").write_text(yaml.safe_dump(CONFIG))
         if start(output, "unbroken", updates).wait():
