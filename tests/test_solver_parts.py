@@ -1,5 +1,7 @@
 """Schedules, layer ids, repeated blocks, mixing and the count of operations, each against a reference."""
 
+import copy
+
 import numpy as np
 import pytest
 import timm
@@ -13,6 +15,7 @@ from torch.optim import lr_scheduler
 from torch.utils.flop_counter import FlopCounterMode
 
 from dstrain.engine.recompute import recompute_in_backward, repeated_blocks
+from dstrain.ops.class_token import skip_unread_tokens
 from dstrain.report.flops import training_flops
 from dstrain.solver import schedules
 from dstrain.solver.groups import layer_ids
@@ -130,3 +133,18 @@ def test_the_count_of_operations_matches_torchs(name):
     with FlopCounterMode(display=False) as counter:
         model(images).sum().backward()
     assert training_flops(model, lambda: len(model(images))) == pytest.approx(counter.get_total_flops() / 2, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("options", "skips"),
+    [({}, True), ({"reg_tokens": 2, "init_values": 0.5, "drop_path_rate": 0.5}, True), ({"global_pool": "avg"}, False)],
+)
+def test_skipping_a_transformers_unread_tokens_changes_no_gradient(options, skips):
+    torch.manual_seed(0)
+    stock = timm.create_model("vit_tiny_patch16_224", img_size=48, depth=2, num_classes=5, **options).double()
+    lean, images = copy.deepcopy(stock), torch.randn(4, 3, 48, 48, dtype=torch.float64)
+    assert skip_unread_tokens(lean) == skips
+    for model in (stock, lean):
+        torch.manual_seed(1)
+        model(images).square().sum().backward()
+    torch.testing.assert_close([p.grad for p in lean.parameters()], [p.grad for p in stock.parameters()])

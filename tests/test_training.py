@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from support import plain, zoo
@@ -19,6 +20,7 @@ RULES = [
     {"max_ndim": 1, "weight_decay": 0},
     {"match": "frozen", "lr_scale": 9},
 ]
+VIT = {"img_size": 6, "patch_size": 3, "embed_dim": 12, "depth": 2, "num_classes": 7}
 HUGGING_FACE_STYLE = {
     "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 16, "hysteresis": 2},
     "bf16": {"enabled": "auto"},
@@ -91,6 +93,9 @@ def cases(folder):
     for layout, micro in [("zero0", 8), ("zero3", 2)]:
         found[f"mix-{micro}"] = Case(config(layout, task=mixing, dataloader__micro_batch_size=micro))
     found["mix-odd"] = Case(config(task=mixing, dataloader__micro_batch_size=1))
+    vit = {"target": "timm:vit_tiny_patch16_224", "params": VIT}
+    lean = {"task": "classification", "solver__activation_checkpointing": "full"}
+    found["vit"] = Case(config("zero3", "sgd", model=vit, **lean))
     found["profile"] = Case(config(), ["--profile"])
     return found
 
@@ -269,6 +274,11 @@ def test_the_average_follows_an_optimizer_that_deepspeed_builds_anew(runs):
 
 def test_a_parameter_that_no_optimizer_trains_is_an_error(runs):
     assert "no optimizer trains temperature" in runs["stray"].error
+
+
+def test_a_timm_transformer_learns_what_it_learns_in_a_plain_loop(runs):
+    torch.manual_seed(0)
+    assert distance(runs["vit"].weights(), plain.train(timm.create_model("vit_tiny_patch16_224", **VIT), "sgd")) < 1e-5
 
 
 def test_mixing_does_not_depend_on_the_layout(runs):

@@ -75,7 +75,11 @@ class FlatGroups(Replicated):
     def opened(self, write: bool) -> Iterator[Partition]:
         yield from self.all
         if write:
-            self.zero.update_lp_params()
+            # DeepSpeed's update_lp_params does the same by an all-gather, for which gloo takes a copy of the model.
+            for partition, shares in zip(self.all, self.zero.parallel_partitioned_bit16_groups, strict=True):
+                shares[ranks.rank()].data.copy_(partition.master.data)
+                for owner, share in enumerate(shares):
+                    ranks.broadcast(share.data, owner)
 
 
 class SplitParameters(Replicated):

@@ -45,10 +45,10 @@ def all_sum(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def broadcast(tensor: torch.Tensor) -> torch.Tensor:
-    """Take rank 0's values, in place."""
+def broadcast(tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
+    """Take one rank's values, in place."""
     if world_size() > 1:
-        dist.broadcast(tensor, 0, group=_group_for(tensor))
+        dist.broadcast(tensor, source, group=_group_for(tensor))
     return tensor
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dstrain.config.schema import Fraction, NonNegative
 from dstrain.errors import UserError
+from dstrain.ops.class_token import skip_unread_tokens
 from dstrain.tasks.base import Loss, Step, Task
 
 Batch = Sequence[Tensor]
@@ -31,6 +32,8 @@ class Classification(Task):
         mix_probability: Fraction = 1.0,
     ) -> None:
         super().__init__(model)
+        if type(self) is Classification:  # a subclass may read more of the model than its logits
+            skip_unread_tokens(model)
         self.label_smoothing = label_smoothing
         self.mixes = [(mix, alpha) for mix, alpha in [(mixup, mixup_alpha), (cutmix, cutmix_alpha)] if alpha]
         self.mix_probability = mix_probability
