@@ -41,6 +41,7 @@ MISTAKES = {
     "freeze": (config(solver__freeze=["blocs"]), "Did you mean 'blocks'?"),
     "length": (config(solver__max_iterations=None), "give max_epochs or max_iterations"),
     "metric": (config(solver__best_metric="top_1", dataloader__val="support.zoo.Pictures"), "Did you mean 'top1'?"),
+    "evaluate": (config(task="support.zoo.Tokens", dataloader__val="support.zoo.Pictures"), "has no evaluate()"),
     "layout": (config() | {"deepspeed": "zero_2"}, "Did you mean 'zero2'?"),
 }
 

@@ -1,5 +1,6 @@
 """From what each rank has to say to one account of why a job ends."""
 
+import errno
 import re
 import traceback
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class Failure:
 def testify(error: BaseException) -> Testimony:
     if isinstance(error, UserError):
         return Testimony("mistake", hide_in_text(str(error)))
-    if isinstance(error, RunError):
+    if isinstance(error, RunError) or (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
         return Testimony("fault", hide_in_text(str(error)))
     from_network = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
     return Testimony("lost peer" if from_network else "crash", hide_in_text("".join(traceback.format_exception(error))))

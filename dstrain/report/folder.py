@@ -36,6 +36,11 @@ _LOG = "logs/log.txt"
 _SHARED_DISK_SECONDS = 5
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is told once, by the next write of metrics or of a checkpoint, and not for every line."""
+
+
 class RunFolder:
     """A store cannot append to a file, so for a run in a store the logs grow in `local` and are uploaded."""
 
@@ -98,7 +103,7 @@ class RunFolder:
         kept = [row for row in self.read_metrics() if row["step"] <= limits.get(row["split"], step)]
         self._write(METRICS, "".join(json.dumps(row) + "\n" for row in kept))
         self.write_summary({"status": "running", "step": step})
-        self._log = logging.FileHandler(self.local / _LOG, encoding="utf-8")
+        self._log = _LogFile(self.local / _LOG, encoding="utf-8")
         self._log.setFormatter(Formatter("%(asctime)s %(label)s%(message)s", "%Y-%m-%d %H:%M:%S"))
         LOGGER.removeHandler(self._early)
         for record in self._early.buffer:

@@ -60,6 +60,8 @@ def assemble(config: Config, *, pretrained: bool) -> Assembly:
     task = task_recipe.build(model)
     if not isinstance(task, Task):
         raise UserError(f"task.target: {config.task.target} is not a subclass of dstrain.tasks.Task.")
+    if "val" in sets and type(task).evaluate is Task.evaluate:
+        raise UserError(f"dataloader.val: {config.task.target} has no evaluate() to use it with.")
     return Assembly(task, sets.get("train"), sets.get("val"), classes)
 
 

@@ -74,7 +74,7 @@ class Task(nn.Module):
 
     def evaluate(self, batch: Any) -> dict[str, Tensor | float]:
         """Sums over the batch, with the number of samples as `count`."""
-        raise NotImplementedError(f"{type(self).__name__} defines no evaluate(), so it cannot use dataloader.val.")
+        raise NotImplementedError
 
     def summarise(self, sums: dict[str, float]) -> dict[str, float]:
         """Metrics from the sums over the whole validation set."""
