@@ -149,7 +149,7 @@ def bare_deepspeed(peer: Peer) -> None:
     torch.distributed.init_process_group(store=torch.distributed.HashStore(), rank=0, world_size=1)
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     for parameter in peer.model.parameters():
-        parameter.data = parameter.data.contiguous()  # DeepSpeed refuses channels_last weights
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)  # DeepSpeed refuses others
     settings = {"train_batch_size": peer.batch_size, "gradient_clipping": 0}
     engine = deepspeed.initialize(
         model=peer.model,

@@ -96,6 +96,7 @@ def cases(folder):
     vit = {"target": "timm:vit_tiny_patch16_224", "params": VIT}
     lean = {"task": "classification", "solver__activation_checkpointing": "full"}
     found["vit"] = Case(config("zero3", "sgd", model=vit, **lean))
+    found["channels-last"] = Case(config("zero2", model="support.zoo.pointwise_net"))
     found["profile"] = Case(config(), ["--profile"])
     return found
 
@@ -279,6 +280,10 @@ def test_a_parameter_that_no_optimizer_trains_is_an_error(runs):
 def test_a_timm_transformer_learns_what_it_learns_in_a_plain_loop(runs):
     torch.manual_seed(0)
     assert distance(runs["vit"].weights(), plain.train(timm.create_model("vit_tiny_patch16_224", **VIT), "sgd")) < 1e-5
+
+
+def test_channels_last_weights_of_a_pointwise_kernel_are_taken(runs):
+    assert distance(runs["channels-last"].weights(), plain.train(plain.fresh(zoo.pointwise_net))) < 1e-5
 
 
 def test_mixing_does_not_depend_on_the_layout(runs):

@@ -174,7 +174,9 @@ def _without_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
 def _prepare(task: Task, in_parts: set[nn.Parameter], solver: Solver, layout: Layout) -> None:
     for parameter in task.parameters():
         # DeepSpeed flattens weights, and refuses channels_last ones. Convolutions follow their inputs' layout anyway.
-        parameter.data = (parameter.data.float() if parameter.is_floating_point() else parameter.data).contiguous()
+        # `contiguous()` would leave the strides of a 1×1 kernel as they are.
+        dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
+        parameter.data = parameter.data.to(dtype, copy=True, memory_format=torch.contiguous_format)
     task.to(layout.device)
     if ranks.world_size() > 1:
         together([*task.buffers(), *(p for p in task.parameters() if p not in in_parts)], ranks.broadcast)

@@ -225,3 +225,8 @@ class Stray(Classification):
     def __init__(self, model):
         super().__init__(model)
         self.temperature = nn.Parameter(torch.ones(()))
+
+
+def pointwise_net():
+    layers = [nn.Conv2d(3, 4, 1), nn.Tanh(), nn.Flatten(), nn.Linear(144, 7)]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
