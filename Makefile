@@ -25,5 +25,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.all: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[s3,bench,dev]'
+	$(BIN)/pip install --quiet --editable '.[s3,lm,meshes,onnx,bench,dev]'
 	touch $@ .venv/.core

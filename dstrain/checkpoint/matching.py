@@ -4,8 +4,13 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import torch
+from torch import nn
+
+from dstrain.checkpoint.manifest import DamagedError
 from dstrain.checkpoint.weights import Weights
 from dstrain.errors import UserError, name_some
+from dstrain.ops.tensors import named_tensors, put_values
 
 LEAST_SHARE = 0.25
 _WRAPPER_PREFIXES = ("", "module.", "model.", "_orig_mod.", "model._orig_mod.", "module.model.", "backbone.")
@@ -24,6 +29,12 @@ class Match:
     def problems(self) -> list[str]:
         kinds = {"of another shape, so made anew": self.reshaped, "not in the file, so made anew": self.missing}
         return [f"{len(names)} {kind}: {name_some(names)}" for kind, names in kinds.items() if names]
+
+    def require_whole(self, weights: Weights) -> None:
+        if unfit := [name for name in self.reshaped + self.missing if "num_batches_tracked" not in name]:
+            raise UserError(
+                f"{weights.origin} does not fit the model: it has no {name_some(unfit)} of the right shape."
+            )
 
     def describe(self, weights: Weights) -> str:
         unused = [f"{len(self.unused)} of the file skipped: {name_some(self.unused)}"] if self.unused else []
@@ -52,3 +63,18 @@ def match_weights(weights: Weights, shapes: Shapes, parameters: Collection[str],
             f"The file has {name_some(list(weights.shapes))}.\nThe model has {name_some(list(shapes))}."
         )
     return match
+
+
+def fill_module(module: nn.Module, weights: Weights) -> None:
+    """Read all weights of a plain module that is on no engine. They may be on meta."""
+    tensors, aliases = named_tensors(module)
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    match = match_weights(weights, shapes, dict(module.named_parameters()), aliases)
+    match.require_whole(weights)
+    for name, source in match.sources.items():
+        tensor, values = tensors[name], torch.empty(shapes[name], dtype=tensors[name].dtype)
+        try:
+            weights.read_into(source, 0, values.view(-1))
+        except DamagedError as error:
+            raise UserError(f"{weights.origin} is damaged: {error}.") from None
+        put_values(tensor, values)

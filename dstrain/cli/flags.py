@@ -26,11 +26,11 @@ class Parser(argparse.ArgumentParser):
             if not has_value and (text := next(words, None)) is None:  # type: ignore[assignment]
                 hint = f" Did you mean --config_file {key}?" if key.endswith((".yaml", ".yml")) else ""
                 raise UserError(f"the override {key} has no value.{hint}")
-            overrides.append((key, _value(key, text)))
+            overrides.append((key, parse_value(key, text)))
         return flags, overrides
 
 
-def _value(key: str, text: str) -> Any:
+def parse_value(key: str, text: str) -> Any:
     """Only a list, a mapping or a quoted string is YAML in full: a path may well hold a colon, a # or a *."""
     from dstrain.config.yaml_text import parse_plain, parse_yaml
 

@@ -8,6 +8,7 @@ from dstrain.errors import RunError, UserError, suggest
 
 COMMANDS = {
     "train": "train or evaluate from a YAML file",
+    "predict": "apply a trained model to files or text",
     "export": "write a checkpoint's weights as plain safetensors",
     "pack": "decode a data set once into memory-mapped shards",
 }

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from dstrain.job import Job
 
 STOPPED = 143
-_PHASES = ("train", "eval")
 
 
 def parser() -> Parser:
@@ -35,7 +34,7 @@ def parser() -> Parser:
     add("--resume_name", metavar="NAME", help="continue that run with its saved config")
     add("--accept_changes", action="store_true", help="continue although the data, seed or batch size has changed")
     add("--evaluate", action="store_true", help="only evaluate the run's weights, or those of --load_path")
-    add("--phase", default="train", choices=_PHASES, help="eval is --evaluate")
+    add("--phase", default="train", help="train, eval, or a phase of the task")
     add("--seed", type=int, help="sets seed")
     add("--amp", action="store_true", help="mixed precision: bf16, or fp16 on a GPU without it")
     add("--sync_bn", action="store_true", help="BatchNorm over the samples of all ranks")
@@ -129,15 +128,14 @@ def execute(flags: argparse.Namespace, config: "Config", job: "Job") -> bool:
         name = f"debug/{now}-{name}" if flags.debug else f"{now}-{name}"
     if flags.resume_name and flags.config_file:
         LOGGER.warning("--resume_name takes the run's saved config, not --config_file. --auto_resume takes the file.")
-    load_path = flags.load_path if flags.evaluate else config.load_path
     request = Request(
         config,
         Location.parse(flags.output) / name,
-        load_path=Location.parse(load_path) if load_path else None,
+        load_path=Location.parse(flags.load_path) if flags.load_path else None,
         resume=bool(flags.auto_resume or flags.resume_name),
         auto_resume=flags.auto_resume,
         accept_changes=flags.accept_changes,
-        evaluate=flags.evaluate,
+        phase="eval" if flags.evaluate else flags.phase,
         report=ReportOptions(1 if flags.debug else flags.log_frequency, flags.tensorboard, flags.profile),
     )
     return run(request, job)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from dstrain.data import crop
 from dstrain.data.augment import Augment, Share, View, ViewBatch, draw_erasure, draw_steps
 from dstrain.data.cache import PixelCache, cache_budget
 from dstrain.data.order import Draws
+from dstrain.data.source import Source
 from dstrain.errors import UserError, suggest
 
 PHOTO_DEFAULTS = {
@@ -43,7 +44,7 @@ class Preprocessing:
 
 
 @dataclass(kw_only=True, eq=False)
-class ImageSet:
+class ImageSet(Source):
     """Labelled images. A source sets `labels` and `classes`, and defines `decode` and `content_hash`."""
 
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
@@ -55,7 +56,7 @@ class ImageSet:
     cache: bool | Literal["auto"] = "auto"
     augment: Augment | None = None
 
-    in_memory: ClassVar[bool] = False  # small images, with nothing to decode
+    resizable = True
 
     def set_up(self, labels: np.ndarray, classes: Sequence[str], native: Mapping[str, Any] | None = None) -> None:
         """`native` is the input_size, mean and std of a set whose images all have one size."""
@@ -72,9 +73,6 @@ class ImageSet:
     def content_hash(self) -> str:
         """Changes when the samples or their order do."""
         raise NotImplementedError
-
-    def name(self, index: int) -> str:
-        return f"sample {index}"
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -130,7 +128,6 @@ class ImageSet:
         return tuple(values) if len(values) == self.channels else (sum(values) / len(values),) * self.channels
 
     def prepare(self, local_ranks: int) -> None:
-        """Set up what workers share. A loader calls this before it forks them."""
         if self.in_memory or not self.cache or self._cache is not None:
             return
         budget = cache_budget(local_ranks)

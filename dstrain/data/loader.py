@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from dstrain.data.images import ImageSet
 from dstrain.data.order import Draws, shuffled
-from dstrain.data.reading import Source, read_batch, source_of
+from dstrain.data.reading import read_batch, source_of
+from dstrain.data.source import Source
 from dstrain.data.transfer import HostBatch, concrete
 from dstrain.data.workers import WorkerPool
 from dstrain.errors import UserError
@@ -49,12 +49,12 @@ class EvalBatch:
 
 def fingerprint(dataset: Any) -> dict[str, str | int]:
     """What a checkpoint stores to tell whether the data set has changed."""
-    return dataset.fingerprint() if isinstance(dataset, ImageSet) else {"samples": len(source_of(dataset))}
+    return (dataset if isinstance(dataset, Source) else source_of(dataset)).fingerprint()
 
 
 def auto_workers(dataset: Any, device: torch.device, local_ranks: int) -> int:
     cores = len(os.sched_getaffinity(0)) // local_ranks
-    in_memory = isinstance(dataset, ImageSet) and dataset.in_memory
+    in_memory = isinstance(dataset, Source) and dataset.in_memory
     if device.type == "cpu":  # workers take their cores from the model
         return 0 if in_memory else min(cores // CPU_CORES_PER_WORKER, MAX_AUTO_WORKERS)
     return min(max(cores - 1, 1), IN_MEMORY_WORKERS if in_memory else MAX_AUTO_WORKERS)
@@ -82,8 +82,7 @@ class _Loader:
         self._source = source
         self._device = concrete(device)
         self.num_workers = auto_workers(source, self._device, local_ranks) if num_workers == "auto" else num_workers
-        if isinstance(source, ImageSet):
-            source.prepare(local_ranks)
+        source.prepare(local_ranks)
         self._pool = WorkerPool(partial(_read, source, seed), self.num_workers, self._device)
 
     def _finished(self, host: HostBatch, following: HostBatch | None) -> Any:
@@ -134,7 +133,7 @@ class TrainLoader(_Loader):
                 f"The training set has {len(source)} samples, fewer than one batch of {layout.global_batch_size}. "
                 "Lower dataloader.global_batch_size."
             )
-        if image_size is not None and not isinstance(source, ImageSet):
+        if image_size is not None and not source.resizable:
             raise UserError(f"Progressive resizing needs a built-in image data set, not {type(dataset).__name__}.")
         self._layout, self._shuffle, self._image_size = layout, shuffle, image_size
         super().__init__(source, seed, device, num_workers, local_ranks)

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset, default_collate
 
 from dstrain.data.images import ImageSet
 from dstrain.data.order import Draws
+from dstrain.data.source import Source
 from dstrain.data.transfer import HostBatch
 from dstrain.errors import UserError
 
@@ -21,8 +22,8 @@ MAX_REPLACEMENTS = 20
 LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent))
 
 
-class UserSet:
-    """Gives a user's map-style data set the methods by which the loaders read an ImageSet."""
+class UserSet(Source):
+    """A user's map-style data set."""
 
     def __init__(self, dataset: Any) -> None:
         if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, m) for m in ("__len__", "__getitem__")):
@@ -31,9 +32,6 @@ class UserSet:
 
     def __len__(self) -> int:
         return len(self.dataset)
-
-    def name(self, index: int) -> str:
-        return f"sample {index}"
 
     def sample(self, index: int, draws: Draws, side: int | None = None) -> Any:
         torch.default_generator.manual_seed(draws.below(2**63))
@@ -50,17 +48,11 @@ class UserSet:
                 "Samples of unequal shapes need a method collate(samples) on the data set that pads them."
             ) from error
 
-    def finish(self, batch: Any) -> Any:
-        return batch
-
-
-Source = ImageSet | UserSet
-
 
 def source_of(dataset: Any) -> Source:
     """A user's subclass of an image set that has its own __getitem__ is read through that."""
-    built_in = isinstance(dataset, ImageSet) and type(dataset).__getitem__ is ImageSet.__getitem__
-    return dataset if built_in else UserSet(dataset)
+    overridden = isinstance(dataset, ImageSet) and type(dataset).__getitem__ is not ImageSet.__getitem__
+    return dataset if isinstance(dataset, Source) and not overridden else UserSet(dataset)
 
 
 def cause_of(error: Exception) -> str:

@@ -6,7 +6,7 @@ import zlib
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -24,7 +24,7 @@ MAX_IDX_BYTES = 2**31
 
 @dataclass(kw_only=True, eq=False)
 class GreyArrays(ImageSet):
-    in_memory: ClassVar[bool] = True
+    in_memory = True
 
     def hold(self, images: np.ndarray, labels: np.ndarray, classes: tuple[str, ...], mean: float, std: float) -> None:
         self._images = np.ascontiguousarray(images[..., None])

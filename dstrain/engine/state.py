@@ -13,7 +13,7 @@ from dstrain.engine.buffers import Buffers
 from dstrain.engine.ema import Ema
 from dstrain.engine.learner import Learner
 from dstrain.engine.partitions import Partition, whole_shape
-from dstrain.errors import UserError
+from dstrain.ops.tensors import named_tensors
 
 
 def whole_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -21,18 +21,6 @@ def whole_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in module.named_parameters():
         with GatheredParameters(parameter):
             yield name, parameter.detach().float()
-
-
-def named_tensors(task: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The state dict's tensors under their first names, and the further names of those that are tied."""
-    first_names: dict[Tensor, str] = {}
-    aliases = {}
-    for name, tensor in task.state_dict(keep_vars=True).items():
-        if not isinstance(tensor, Tensor):
-            raise UserError(f"The state dict's {name} is a {type(tensor).__name__}. Keep such state in a buffer.")
-        if first_names.setdefault(tensor, name) != name:
-            aliases[name] = first_names[tensor]
-    return {name: tensor for tensor, name in first_names.items()}, aliases
 
 
 class State:
@@ -57,10 +45,13 @@ class State:
                 learner.loss_scale.scale, learner.loss_scale.good_updates = saved
         self.buffers.remember()
 
-    def load_weights(self, fill: Callable[[Slot], None]) -> None:
-        """Write weights and buffers only, and start the EMA from them."""
+    def write_weights(self, fill: Callable[[Slot], None]) -> None:
         for slot in self._walk(write=True, described=None):
             fill(slot)
+
+    def load_weights(self, fill: Callable[[Slot], None]) -> None:
+        """Write weights and buffers only, and start the EMA from them."""
+        self.write_weights(fill)
         self.buffers.remember()
         if self.ema:
             self.ema.reset()

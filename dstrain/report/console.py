@@ -31,12 +31,13 @@ class _Screen(logging.Handler):
             print(self.format(record), file=sys.stderr if record.levelno >= logging.WARNING else sys.stdout, flush=True)
 
 
-def start_logging() -> None:
+def start_logging(quiet: bool = False) -> None:
     """Only rank 0 speaks, except for the error that ends a job."""
     handler = _Screen()
     handler.setFormatter(Formatter("%(label)s%(message)s"))
     LOGGER.handlers, LOGGER.propagate = [handler], False
-    LOGGER.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.CRITICAL)
+    level = logging.WARNING if quiet else logging.INFO
+    LOGGER.setLevel(level if os.environ.get("RANK", "0") == "0" else logging.CRITICAL)
 
 
 def training_bar() -> Progress:
@@ -53,7 +54,8 @@ def training_bar() -> Progress:
 @contextmanager
 def work_bar(description: str) -> Iterator[Callable[[int, int], None]]:
     """Gives a function to call with the amounts done and to do."""
+    shown = sys.stdout.isatty() and os.environ.get("RANK", "0") == "0"
     columns = [TextColumn(description, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()]
-    with Progress(*columns, console=Console(), transient=True, disable=not sys.stdout.isatty()) as bar:
+    with Progress(*columns, console=Console(), transient=True, disable=not shown) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

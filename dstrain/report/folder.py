@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from importlib.metadata import version
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -30,8 +31,10 @@ from dstrain.errors import RunError, UserError, name_some
 from dstrain.job.failure import Failure
 from dstrain.ops import ranks
 from dstrain.report.console import LOGGER, Formatter
+from dstrain.tasks.services import Inputs
 
 CONFIG, METRICS, SUMMARY = "configs/config.yaml", "logs/metrics.jsonl", "summary.json"
+INPUTS = "configs/inputs.json"
 _LOG = "logs/log.txt"
 _SHARED_DISK_SECONDS = 5
 
@@ -85,9 +88,7 @@ class RunFolder:
                 "resume.\nGive --output a shared disk, or an address such as s3://bucket/runs."
             )
 
-    def begin(
-        self, config: Config, deepspeed_json: Any, classes: list[str] | None, step: int, evaluated_step: int
-    ) -> None:
+    def begin(self, config: Config, deepspeed_json: Any, inputs: Inputs, step: int, evaluated_step: int) -> None:
         """Describe the run, and forget what an earlier start logged after the point from which this one goes on."""
         if ranks.rank() != 0:
             return
@@ -95,10 +96,9 @@ class RunFolder:
         self._write(CONFIG, dump_yaml(hide_secrets(config.model_dump(mode="json"))))
         self._write("configs/deepspeed.json", json.dumps(hide_secrets(deepspeed_json), indent=2))
         self._write("configs/environment.json", json.dumps(_environment(), indent=2))
-        if classes:
-            self._write(
-                "configs/classes.json", json.dumps([str(name) for name in classes], indent=2, ensure_ascii=False)
-            )
+        self._write(INPUTS, json.dumps(asdict(inputs), ensure_ascii=False))
+        if inputs.classes:
+            self._write("configs/classes.json", json.dumps(inputs.classes, indent=2, ensure_ascii=False))
         limits = {"train": step, "val": evaluated_step or -1}
         kept = [row for row in self.read_metrics() if row["step"] <= limits.get(row["split"], step)]
         self._write(METRICS, "".join(json.dumps(row) + "\n" for row in kept))

@@ -1,8 +1,8 @@
 """From a config to the task, its model and its data sets."""
 
 import random
-from collections.abc import Sized
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence, Sized
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,11 @@ from dstrain.config.schema import Config
 from dstrain.config.targets import Recipe, resolve
 from dstrain.data import DATASETS
 from dstrain.data.images import ImageSet
+from dstrain.data.source import Source
 from dstrain.errors import UserError
 from dstrain.models import MODELS
 from dstrain.tasks import TASKS, Task
+from dstrain.tasks.services import Inputs
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,9 @@ class Assembly:
     task: Task
     train_set: Any
     val_set: Any
-    classes: list[str] | None
+    given_sets: dict[str, Any]
+    """As the config describes them, before the task has had its say."""
+    inputs: Inputs
 
 
 def recipes_of(config: Config, *, pretrained: bool) -> dict[str, Recipe]:
@@ -35,8 +39,7 @@ def recipes_of(config: Config, *, pretrained: bool) -> dict[str, Recipe]:
 
 def assemble(config: Config, *, pretrained: bool) -> Assembly:
     recipes = recipes_of(config, pretrained=pretrained)
-    task_recipe, model_recipe = recipes.pop("task"), recipes.pop("model")
-    sets = {split: _build_set(recipe, config.seed) for split, recipe in recipes.items()}
+    sets = {key: _build_set(recipe, config.seed) for key, recipe in recipes.items() if key in ("train", "val")}
     leading = next(iter(sets.values()))
     classes = list(leading.classes) if isinstance(getattr(leading, "classes", None), list | tuple) else None
     if classes and isinstance(val_set := sets.get("val"), ImageSet) and val_set is not leading:
@@ -46,23 +49,45 @@ def assemble(config: Config, *, pretrained: bool) -> Assembly:
             raise UserError(f"dataloader.val: {error}") from None
     elif classes and (others := getattr(sets.get("val"), "classes", None)) and list(others) != classes[: len(others)]:
         raise UserError("dataloader.val: its classes differ from the training set's, so its labels mean other things.")
-    if classes and 0 < (outputs := model_recipe.params.get("num_classes") or 0) < len(classes):
+    if classes and 0 < (outputs := recipes["model"].params.get("num_classes") or 0) < len(classes):
         raise UserError(f"model.params.num_classes is {outputs}, but the data has {len(classes)} classes.")
 
-    seed_generators(config.seed)
-    channels = leading.channels if isinstance(leading, ImageSet) else None
-    model = model_recipe.build(num_classes=len(classes) if classes else None, in_chans=channels)
-    if not isinstance(model, nn.Module):
-        raise UserError(f"model.target: {config.model.target} gives a {type(model).__name__}, not an nn.Module.")
-    for image_set in sets.values():
-        if isinstance(image_set, ImageSet):
-            image_set.use_model_defaults(_input_defaults(model, model_recipe))
-    task = task_recipe.build(model)
-    if not isinstance(task, Task):
-        raise UserError(f"task.target: {config.task.target} is not a subclass of dstrain.tasks.Task.")
+    images = leading if isinstance(leading, ImageSet) else None
+    inputs = Inputs([str(name) for name in classes] if classes else None, None if images is None else images.channels)
+    task = build_task(config, inputs, pretrained=pretrained, sets=list(sets.values()))
     if "val" in sets and type(task).evaluate is Task.evaluate:
         raise UserError(f"dataloader.val: {config.task.target} has no evaluate() to use it with.")
-    return Assembly(task, sets.get("train"), sets.get("val"), classes)
+    if isinstance(evaluated := sets.get("val", images), ImageSet):
+        inputs = replace(inputs, preprocessing=evaluated.preprocessing)
+    adapters = {"train": task.training_data, "val": task.validation_data}
+    read = {split: _adapted(f"dataloader.{split}", adapters[split], given) for split, given in sets.items()}
+    return Assembly(task, read.get("train"), read.get("val"), sets, inputs)
+
+
+def build_task(config: Config, inputs: Inputs, *, pretrained: bool, sets: Sequence[Any] = ()) -> Task:
+    """The task around its model. The image sets among `sets` take the settings that the model expects."""
+    seed_generators(config.seed)
+    recipe, count = _model_recipe(config, pretrained), len(inputs.classes) if inputs.classes else None
+    model = recipe.build(num_classes=count, in_chans=inputs.channels)
+    if not isinstance(model, nn.Module):
+        raise UserError(f"model.target: {config.model.target} gives a {type(model).__name__}, not an nn.Module.")
+    for image_set in sets:
+        if isinstance(image_set, ImageSet):
+            image_set.use_model_defaults(_input_defaults(model, recipe))
+    task = resolve("task", config.task, TASKS, 1).build(model)
+    if not isinstance(task, Task):
+        raise UserError(f"task.target: {config.task.target} is not a subclass of dstrain.tasks.Task.")
+    return task
+
+
+def _adapted(key: str, adapt: Callable[[Any], Any], given: Any) -> Any:
+    try:
+        dataset = adapt(given)
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
+    if not (isinstance(dataset, Source) or (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__"))):
+        raise UserError(f"{key}.target: a data set needs __len__ and __getitem__.")
+    return dataset
 
 
 def seed_generators(seed: int) -> None:
@@ -95,7 +120,4 @@ def _input_defaults(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
 
 def _build_set(recipe: Recipe, seed: int) -> Any:
     seed_generators(seed)  # a set that makes up or splits its samples must do so alike on every rank
-    built = recipe.build()
-    if not (isinstance(built, ImageSet) or (isinstance(built, Sized) and hasattr(built, "__getitem__"))):
-        raise UserError(f"{recipe.key}.target: a data set needs __len__ and __getitem__.")
-    return built
+    return recipe.build()

@@ -35,6 +35,7 @@ class Evaluator:
 
     def measure(self, name_unreadable: bool = True) -> dict[str, float]:
         task, sums, unreadable = self.trainer.task, Counter[str](), []
+        task.before_evaluation()
         with self.trainer.evaluating():
             for item in until_stopped(self.loader, self.job):
                 # A filler batch runs too, because under ZeRO-3 each forward pass needs every rank.

@@ -31,7 +31,7 @@ def describe_run(config: Config, assembly: Assembly) -> dict[str, Any]:
         facts["the validation set's"] = fingerprint(assembly.val_set)
     settings = dict(leaves(hide_secrets(config.model_dump(mode="json", exclude={"deepspeed"}))))
     described = {f"{subject} {name}": value for subject, values in facts.items() for name, value in values.items()}
-    if isinstance(assembly.train_set, ImageSet):
+    if isinstance(assembly.given_sets["train"], ImageSet):
         settings.pop("dataloader.train.target")  # its fingerprint tells, so a folder may be replaced by its pack
     return dict(json.loads(json.dumps({"facts": described, "settings": settings})))
 

@@ -6,36 +6,9 @@ from typing import Any
 
 import torch
 
-from dstrain.config.schema import Config, Dataloader
+from dstrain.config.schema import Config
 from dstrain.data.loader import BatchLayout, EvalLoader, TrainLoader
-from dstrain.errors import UserError
 from dstrain.ops import ranks
-
-_EVALUATION_BATCH = 32
-
-
-def batch_layout(config: Dataloader, sample_group: int = 1) -> BatchLayout:
-    total, world_size = config.global_batch_size, ranks.world_size()
-    if not total:
-        raise UserError("dataloader.global_batch_size: is required.")
-    micro = max(total // world_size, 1) if config.micro_batch_size == "auto" else config.micro_batch_size
-    if total % (micro * world_size):
-        unit = world_size * (1 if config.micro_batch_size == "auto" else micro)
-        what = f"{world_size} rank{'s' * (world_size > 1)}"
-        what += "" if config.micro_batch_size == "auto" else f" into a dataloader.micro_batch_size of {micro}"
-        near = " or ".join(str(size) for size in (total // unit * unit, (total // unit + 1) * unit) if size)
-        raise UserError(f"dataloader.global_batch_size is {total}, which cannot be divided among {what}. Try {near}.")
-    if micro % sample_group:
-        raise UserError(
-            f"dataloader.micro_batch_size is {micro}, but this task takes its samples in groups of {sample_group}."
-        )
-    return BatchLayout(ranks.rank(), world_size, total, micro)
-
-
-def evaluation_batch(config: Dataloader) -> int:
-    if config.eval_batch_size or config.micro_batch_size != "auto":
-        return config.eval_batch_size or int(config.micro_batch_size)
-    return math.ceil(config.global_batch_size / ranks.world_size()) if config.global_batch_size else _EVALUATION_BATCH
 
 
 def _common(config: Config, device: torch.device) -> dict[str, Any]:
@@ -43,8 +16,7 @@ def _common(config: Config, device: torch.device) -> dict[str, Any]:
     return {"seed": config.seed, "device": device, "num_workers": workers, "local_ranks": ranks.local_ranks()}
 
 
-def validation_loader(config: Config, dataset: Any, device: torch.device) -> EvalLoader:
-    size = evaluation_batch(config.dataloader)
+def validation_loader(config: Config, dataset: Any, device: torch.device, size: int) -> EvalLoader:
     return EvalLoader(
         dataset, rank=ranks.rank(), world_size=ranks.world_size(), batch_size=size, **_common(config, device)
     )
@@ -60,7 +32,8 @@ class Loaders:
         self.image_size: Callable[[int], int] | None = self._size_at if self._sizes else None
         common: dict[str, Any] = _common(config, device) | {"shuffle": config.dataloader.shuffle}
         self.train = TrainLoader(train_set, batches, image_size=self.image_size, **common)
-        self.val = None if val_set is None else validation_loader(config, val_set, device)
+        size = config.dataloader.eval_batch_size or batches.micro_batch_size
+        self.val = None if val_set is None else validation_loader(config, val_set, device, size)
         self._calibration_updates = math.ceil((solver.precise_bn_samples or 0) / batches.global_batch_size)
         self.calibration = TrainLoader(train_set, batches, **common) if self._calibration_updates else None
 

@@ -17,6 +17,7 @@ from dstrain.errors import RunError, UserError, name_some
 from dstrain.ops import ranks
 from dstrain.solver.identity import require_same_run
 from dstrain.solver.progress import Progress
+from dstrain.solver.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -80,16 +81,16 @@ def _restore(checkpoint: Checkpoint, state: State) -> str | None:
     return damage[0] if damage else None
 
 
-def load_weights(weights: Weights, state: State, *, whole: bool) -> None:
-    """Load what fits the model. If it must be `whole`, anything that the file lacks is an error."""
+def load_weights(weights: Weights, state: State, *, whole: bool) -> set[str]:
+    """Load what fits the model, and return its names. If it must be `whole`, nothing may be lacking."""
 
     def of_model(names: dict[str, Any]) -> dict[str, Any]:
         return {name.removeprefix(MODEL): value for name, value in names.items() if name.startswith(MODEL)}
 
     aliases = {alias: name.removeprefix(MODEL) for alias, name in of_model(state.aliases).items()}
     match = match_weights(weights, of_model(state.shapes), of_model(dict(state.task.named_parameters())), aliases)
-    if whole and (unfit := [name for name in match.reshaped + match.missing if "num_batches_tracked" not in name]):
-        raise UserError(f"{weights.origin} does not fit the model: it has no {name_some(unfit)} of the right shape.")
+    if whole:
+        match.require_whole(weights)
 
     def fill(slot: Slot) -> None:
         if source := match.sources.get(slot.name.removeprefix(WEIGHTS + MODEL)):
@@ -100,3 +101,12 @@ def load_weights(weights: Weights, state: State, *, whole: bool) -> None:
     except DamagedError as error:
         raise UserError(f"{weights.origin} is damaged: {error}.") from None
     log.info(match.describe(weights))
+    return {MODEL + name for name in match.sources}
+
+
+def start_afresh(trainer: Trainer, given: Weights | None) -> None:
+    """A new run takes the task's starting weights, and over them those of --load_path."""
+    sources = [weights for weights in (trainer.task.starting_weights(), given) if weights]
+    loaded = {name for weights in sources for name in load_weights(weights, trainer.state, whole=False)}
+    if lacking := [name.removeprefix(MODEL) for name in trainer.unset if name not in loaded]:
+        raise UserError(f"model: the pretrained weights have no {name_some(lacking)} of the right shape.")

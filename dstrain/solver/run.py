@@ -3,7 +3,7 @@
 import logging
 import os
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,16 +21,19 @@ from dstrain.ops import ranks
 from dstrain.report.folder import RunFolder
 from dstrain.report.reporter import Reporter, ReportOptions
 from dstrain.solver.assembly import Assembly, assemble
+from dstrain.solver.batches import batch_layout, evaluation_batch
 from dstrain.solver.evaluation import Evaluator
 from dstrain.solver.identity import describe_run
 from dstrain.solver.keeper import Keeper
-from dstrain.solver.loaders import Loaders, batch_layout, evaluation_batch, validation_loader
+from dstrain.solver.loaders import Loaders, validation_loader
 from dstrain.solver.loop import Loop
 from dstrain.solver.optimizers import base_rate, optimizer_recipe
 from dstrain.solver.progress import Progress
-from dstrain.solver.restoring import load_weights, resume
+from dstrain.solver.restoring import load_weights, resume, start_afresh
 from dstrain.solver.schedules import SCHEDULES, Constant, Horizon
+from dstrain.solver.services import SolverServices
 from dstrain.solver.trainer import Trainer, optimizations
+from dstrain.tasks import TASKS, Phase
 from dstrain.tasks.base import MAIN
 
 # Downloading a model or listing a large data set shows no progress.
@@ -47,7 +50,7 @@ class Request:
     resume: bool = False
     auto_resume: bool = False
     accept_changes: bool = False
-    evaluate: bool = False
+    phase: str = "train"
     report: ReportOptions = ReportOptions()  # noqa: RUF009
 
 
@@ -57,25 +60,38 @@ def run(request: Request, job: Job) -> bool:
     config = request.config
     job.watch(max(config.solver.stall_timeout, SET_UP_SECONDS))
     layout = choose_layout(config, this_device())
-    if not request.evaluate:
+    phase = None if request.phase == "eval" else _find_phase(config, request.phase)
+    trains = phase and (phase.trains or not phase.work)
+    if trains:
         require_trainable(config)
-    elif not config.dataloader.val:
+    elif not phase and not config.dataloader.val:
         raise UserError("dataloader.val: is required for --evaluate.")
     _tune_kernels(config.solver.deterministic)
     cleanup = ExitStack()
     cleanup.callback(layout.close)
     job.on_failure(lambda _: layout.close())
-    folder = RunFolder(request.folder)
+    folder = RunFolder(request.folder / request.phase if phase and phase.trains else request.folder)
     cleanup.callback(folder.close)
     job.on_failure(folder.record_failure)
-    finished = (_evaluate if request.evaluate else _train)(request, layout, folder, job, cleanup)
+    if phase and phase.trains:
+        request = replace(request, load_path=request.load_path or request.folder)
+    elif trains and config.load_path:
+        request = replace(request, load_path=Location.parse(config.load_path))
+    finished = (_train if trains else _examine)(request, phase, layout, folder, job, cleanup)
     ranks.barrier()
     job.relax()
     cleanup.close()
     return finished
 
 
-def _train(request: Request, layout: Layout, folder: RunFolder, job: Job, cleanup: ExitStack) -> bool:
+def _find_phase(config: Config, name: str) -> Phase:
+    phases = {"train": Phase()} | getattr(resolve("task", config.task, TASKS, 1).factory, "phases", {})
+    if name not in phases:
+        raise UserError(f"--phase: {config.task.target} has no phase '{name}'. It has eval, {', '.join(phases)}.")
+    return phases[name]
+
+
+def _train(request: Request, phase: Any, layout: Layout, folder: RunFolder, job: Job, cleanup: ExitStack) -> bool:
     config, solver = request.config, request.config.solver
     folder.require_fit_for_training(request.resume)
     weights = open_weights(request.load_path) if request.load_path and not folder.steps else None
@@ -95,9 +111,12 @@ def _train(request: Request, layout: Layout, folder: RunFolder, job: Job, cleanu
         keeper.resumed_at(progress := resumed.progress)
         for name, schedule in schedules.items():
             schedule.state = resumed.schedules[name]
-    elif weights:
-        load_weights(weights, trainer.state, whole=False)
+    else:
+        start_afresh(trainer, weights)
     del weights  # it keeps its file mapped
+    assembly.task.solver = SolverServices(config, assembly, trainer, job, request.folder, folder.location)
+    if phase.work:
+        phase.work(assembly.task)
 
     _describe(folder, config, trainer, assembly, progress)
     log.info(_plan(assembly, layout, batches, loaders.total_steps, folder))
@@ -108,33 +127,46 @@ def _train(request: Request, layout: Layout, folder: RunFolder, job: Job, cleanu
     _begin_work(job, solver.stall_timeout)
     if finished := Loop(config, trainer, schedules, loaders, keeper, reporter, job, progress).run():
         keeper.export_final(progress)
+        ranks.barrier()
+        assembly.task.after_training()
     reporter.finish(_summary("finished" if finished else "stopped", progress, batches))
     return finished
 
 
-def _evaluate(request: Request, layout: Layout, folder: RunFolder, job: Job, cleanup: ExitStack) -> bool:
-    config = request.config
-    if not (request.load_path or folder.holds_a_run):
-        raise UserError(f"--evaluate needs weights, but {folder.location} has none and no --load_path was given.")
-    # As in training, --auto_resume makes the run's own checkpoint win.
-    source = folder.location if request.auto_resume and folder.steps else request.load_path or folder.location
-    weights = open_weights(source)
+def _examine(
+    request: Request, phase: Phase | None, layout: Layout, folder: RunFolder, job: Job, cleanup: ExitStack
+) -> bool:
+    """Evaluate given weights, or hand them to a phase of the task that trains nothing."""
+    config, weights = request.config, None
+    if not phase or phase.needs_weights:
+        if not (request.load_path or folder.holds_a_run):
+            what = f"--phase {request.phase}" if phase else "--evaluate"
+            raise UserError(f"{what} needs weights, but {folder.location} has none and no --load_path was given.")
+        # As in training, --auto_resume makes the run's own checkpoint win.
+        own = request.auto_resume and folder.steps
+        weights = open_weights(folder.location if own else request.load_path or folder.location)
     assembly = assemble(config, pretrained=False)
-    loader = cleanup.enter_context(closing(validation_loader(config, assembly.val_set, layout.device)))
     batch = evaluation_batch(config.dataloader)
+    if not phase:
+        loader = cleanup.enter_context(closing(validation_loader(config, assembly.val_set, layout.device, batch)))
     batches = BatchLayout(ranks.rank(), ranks.world_size(), batch * ranks.world_size(), batch)
     solver = config.solver.model_copy(update={"ema": None})
     trainer = cleanup.enter_context(closing(Trainer(assembly.task, solver, layout, batches)))
-    load_weights(weights, trainer.state, whole=True)
-    if not folder.holds_a_run:
-        _describe(folder, config, trainer, assembly, Progress())
-    reporter = Reporter(folder, request.report, layout.device, layout.precision.name, batches.global_batch_size)
+    assembly.task.solver = SolverServices(config, assembly, trainer, job, folder.location, folder.location)
+    if weights:
+        load_weights(weights, trainer.state, whole=True)
     _begin_work(job, solver.stall_timeout)
     try:
-        metrics = Evaluator(trainer, loader, job, config.dataloader.max_unreadable_share).metrics()
+        if phase and phase.work:
+            phase.work(assembly.task)
+        elif weights:
+            if not folder.holds_a_run:
+                _describe(folder, config, trainer, assembly, Progress())
+            reporter = Reporter(folder, request.report, layout.device, layout.precision.name, batches.global_batch_size)
+            metrics = Evaluator(trainer, loader, job, config.dataloader.max_unreadable_share).metrics()
+            reporter.finish_evaluation(metrics, weights.origin)
     except StopRequestedError:
         return False
-    reporter.finish_evaluation(metrics, weights.origin)
     return True
 
 
@@ -143,7 +175,7 @@ def _describe(folder: RunFolder, config: Config, trainer: Trainer, assembly: Ass
     if trainer.layout.user_json.derived_micro_batch:
         saved.dataloader.micro_batch_size = "auto"  # on another rank count it comes out otherwise
     deepspeed_json = trainer.learners[MAIN].deepspeed_json
-    folder.begin(saved, deepspeed_json, assembly.classes, progress.step, progress.evaluated_step)
+    folder.begin(saved, deepspeed_json, assembly.inputs, progress.step, progress.evaluated_step)
 
 
 def require_trainable(config: Config) -> None:

@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from dstrain.engine.state import State, whole_weights
 from dstrain.errors import UserError, name_some, suggest
 from dstrain.ops import accelerate_depthwise, ranks
 from dstrain.ops.batch_norm import adapt_batch_norms
+from dstrain.ops.tensors import put_values
 from dstrain.solver.groups import freeze
 from dstrain.solver.optimizers import build_optimizer, follow_shards, optimizer_recipe
 from dstrain.tasks.base import MAIN, Loss, Pass, Step, Task
@@ -63,6 +64,8 @@ class Trainer:
         in_parts = {parameter for part in parts.values() for parameter in part.parameters()}
         if strays := [name for name, p in task.named_parameters() if p.requires_grad and p not in in_parts]:
             raise UserError(f"task: no optimizer trains {name_some(strays)}. Freeze them, or list them in parts().")
+        self.unset = [name for name, parameter in task.named_parameters() if parameter.is_meta]
+        """Parameters that were built without values."""
         _prepare(task, in_parts, solver, layout)
         self.learners = {name: self._learner(parts[name], *settings[name]) for name in parts}
         self.buffers = Buffers(task)
@@ -76,14 +79,14 @@ class Trainer:
     def update(self, micro_batches: Sequence[Any], step: Step, rate_factors: dict[str, float]) -> Outcome:
         """Learn from one global batch."""
         self._seed(step)
+        self.task.before_update(micro_batches, step)
         passes, counts = self.task.passes(step), self._count(micro_batches)
         losses: dict[str, Any] = Counter()
-        for batch in micro_batches:
-            step.shared.clear()
+        for number, batch in enumerate(micro_batches):
+            within = replace(step, shared={}, micro_batch=number)
             for one in passes:
-                for name, share in self._take_pass(one, batch, step, counts).items():
+                for name, share in self._take_pass(one, batch, within, counts).items():
                     losses[name] += share
-        step.shared.clear()
         active = dict.fromkeys(one.part for one in passes)
         norms = [self.learners[part].step(rate_factors[part]) for part in active]
         outcome = Outcome({name: float(share) for name, share in losses.items()}, math.hypot(*norms))
@@ -107,9 +110,12 @@ class Trainer:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        was_training = self.task.training
         self.set_training(False)
-        yield
-        self.set_training(True)
+        try:
+            yield
+        finally:
+            self.set_training(was_training)
 
     def set_training(self, training: bool) -> None:
         self.task.train(training)
@@ -176,7 +182,10 @@ def _prepare(task: Task, in_parts: set[nn.Parameter], solver: Solver, layout: La
         # DeepSpeed flattens weights, and refuses channels_last ones. Convolutions follow their inputs' layout anyway.
         # `contiguous()` would leave the strides of a 1×1 kernel as they are.
         dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
-        parameter.data = parameter.data.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        if parameter.is_meta:
+            put_values(parameter, torch.zeros(parameter.shape, dtype=dtype))
+        else:
+            parameter.data = parameter.data.to(dtype, copy=True, memory_format=torch.contiguous_format)
     task.to(layout.device)
     if ranks.world_size() > 1:
         together([*task.buffers(), *(p for p in task.parameters() if p not in in_parts)], ranks.broadcast)

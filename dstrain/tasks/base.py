@@ -1,11 +1,14 @@
 """The interface between a task and the solver."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
+
+from dstrain.checkpoint.weights import Weights
+from dstrain.tasks.services import Phase, Services
 
 MAIN = "main"
 
@@ -14,7 +17,7 @@ WholeWeights = Callable[[nn.Module], Iterator[tuple[str, Tensor]]]
 
 @dataclass(frozen=True)
 class Step:
-    """Where training stands. All but `shared` is the same on every rank."""
+    """Where training stands. All but `shared` and `kept` is the same on every rank."""
 
     index: int
     """The number of earlier updates."""
@@ -22,6 +25,10 @@ class Step:
     seed: int
     shared: dict[str, Any] = field(default_factory=dict)
     """What one pass leaves for the later passes over the same micro-batch."""
+    kept: dict[str, Any] = field(default_factory=dict)
+    """What lasts from `before_update` through all micro-batches to `after_update`."""
+    micro_batch: int = 0
+    """The number of the micro-batch within the update."""
 
     def random(self) -> np.random.Generator:
         """A generator that starts alike on every rank and micro-batch of this update."""
@@ -52,10 +59,24 @@ class Task(nn.Module):
     best_metric = "loss"
     sample_group = 1
     """A micro-batch holds a multiple of this many samples."""
+    phases: ClassVar[dict[str, Phase]] = {}
+    solver: Services
+    """There from the first hook on, but not in `loss`, `passes`, `counts` or `predict`."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+
+    def training_data(self, dataset: Any) -> Any:
+        """What is read in place of `dataloader.train`, such as two views of each image."""
+        return dataset
+
+    def validation_data(self, dataset: Any) -> Any:
+        return dataset
+
+    def starting_weights(self) -> Weights | None:
+        """What a new run reads into its model, a rank's share at a time. It must hold any parameter that is on meta."""
+        return None
 
     def loss(self, batch: Any, step: Step) -> Loss:
         raise NotImplementedError(f"{type(self).__name__} defines neither loss() nor passes().")
@@ -86,8 +107,21 @@ class Task(nn.Module):
     def before_epoch(self, step: Step, weights: WholeWeights) -> None:
         """`weights(module)` yields a module's whole parameters on any ZeRO stage. All ranks must call it alike."""
 
+    def before_update(self, micro_batches: Sequence[Any], step: Step) -> None:
+        """A look at this rank's whole share, for a loss that couples the samples of a global batch."""
+
     def after_update(self, step: Step, weights: WholeWeights) -> None:
         """The place to change the task's own state, since a skipped update does not get here."""
+
+    def before_evaluation(self) -> None:
+        """Called before each evaluation, with the weights that are evaluated."""
+
+    def after_training(self) -> None:
+        """Called on all ranks once the final weights are written, for files that belong beside them."""
+
+    def predict(self, request: Any) -> Iterator[str]:
+        """The lines that `dstrain predict` prints for a `Prediction`. Further arguments are the command's options."""
+        raise NotImplementedError
 
     def preview(self, batch: Any) -> dict[str, Tensor]:
         """Named batches of pictures, with values from 0 to 1."""

@@ -1,7 +1,9 @@
 """Classification, with label smoothing, mixup and CutMix."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -10,10 +12,13 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from dstrain.config.schema import Fraction, NonNegative
+from dstrain.config.schema import Count, Fraction, NonNegative
+from dstrain.data.files import ImageFiles, image_files
+from dstrain.data.loader import EvalLoader
 from dstrain.errors import UserError
 from dstrain.ops.class_token import skip_unread_tokens
 from dstrain.tasks.base import Loss, Step, Task
+from dstrain.tasks.services import Prediction
 
 Batch = Sequence[Tensor]
 # By default a label of -100 would be passed over, yet counted as a sample.
@@ -63,6 +68,30 @@ class Classification(Task):
             "top1": (logits.argmax(dim=1) == labels).sum(),
             "top5": hits.sum(),
         }
+
+    def predict(self, request: Prediction, top: Count = 5, batch_size: Count = 16) -> Iterator[str]:
+        """One JSON line for each image, with its likeliest classes."""
+        if not (preprocessing := request.trained_on.preprocessing):
+            raise UserError("This run read its own data set, so it is not known how to prepare an image for it.")
+        images = ImageFiles(files=image_files(request.inputs), grey=request.trained_on.channels == 1, cache=False)
+        images.preprocessing, images.labels = preprocessing, np.arange(len(images))
+        names, unreadable = dict(enumerate(request.trained_on.classes or [])), []
+        loader = EvalLoader(
+            images, rank=0, world_size=1, batch_size=batch_size, device=request.device, num_workers="auto"
+        )
+        with closing(loader):
+            for item in loader:
+                unreadable += item.unreadable
+                pixels, numbers = item.batch
+                logits = self.model(pixels)
+                chances, labels = logits.softmax(dim=1).topk(min(top, logits.shape[1]))
+                rows = zip(numbers.tolist(), labels.tolist(), chances.tolist(), strict=True)
+                for number, likeliest, shares in rows if item.counts else []:
+                    found = {str(names.get(k, k)): round(p, 4) for k, p in zip(likeliest, shares, strict=True)}
+                    line = {"file": images.name(number), "label": next(iter(found)), "probabilities": found}
+                    yield json.dumps(line, ensure_ascii=False)
+        if unreadable:
+            raise UserError("\n  ".join([f"{len(unreadable)} of {len(images)} files cannot be read:", *unreadable]))
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
         images = _unpack(batch)[0][:16].float()

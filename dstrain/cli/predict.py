@@ -1,0 +1,37 @@
+"""`dstrain predict`: a trained run applied to a user's files or text, with no launcher."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from dstrain.cli.flags import Parser, parse_value
+
+_OPTION = re.compile(r"--([a-z_]\w*)(?:=(.*))?", re.DOTALL)
+
+
+def main(arguments: Sequence[str]) -> None:
+    usage = "%(prog)s RUN INPUT... [--load_path PATH] [--output FOLDER] [--option value ...]"
+    parser = Parser("predict", "Apply a trained model. docs/tasks.md lists each task's inputs and options.", usage)
+    parser.add_argument("run", help="a run's folder, or a config file together with --load_path")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or prompts, as the task takes them")
+    parser.add_argument("--load_path", metavar="PATH", help="other weights than the run's newest")
+    parser.add_argument("--output", default="predictions", metavar="FOLDER", help="for tasks that write files")
+    own, options, words = [], {}, iter(arguments)
+    for word in words:
+        if (option := _OPTION.fullmatch(word)) and option[1] not in ("help", "load_path", "output"):
+            if (text := next(words, None) if option[2] is None else option[2]) is None:
+                parser.error(f"{word} has no value.")
+            options[option[1]] = parse_value(option[1], text)
+        else:
+            own.append(word)
+    flags = parser.parse_intermixed_args(own)
+
+    from dstrain.report.console import start_logging
+    from dstrain.solver.prediction import predict
+
+    sys.path.insert(0, os.getcwd())  # for the user's targets
+    start_logging(quiet=True)
+    for line in predict(flags.run, flags.load_path, flags.inputs, Path(flags.output), options):
+        print(line, flush=True)

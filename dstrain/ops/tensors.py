@@ -1,0 +1,28 @@
+"""A module's tensors by name, and giving one new values while it stays the same object."""
+
+import torch
+from torch import Tensor, nn
+
+from dstrain.errors import UserError
+
+
+def named_tensors(task: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The state dict's tensors under their first names, and the further names of those that are tied."""
+    first_names: dict[Tensor, str] = {}
+    aliases = {}
+    for name, tensor in task.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, Tensor):
+            raise UserError(f"The state dict's {name} is a {type(tensor).__name__}. Keep such state in a buffer.")
+        if first_names.setdefault(tensor, name) != name:
+            aliases[name] = first_names[tensor]
+    return {name: tensor for tensor, name in first_names.items()}, aliases
+
+
+def put_values(tensor: Tensor, values: Tensor) -> None:
+    """Whatever refers to `tensor`, such as a tied layer, sees `values` from now on."""
+    if tensor.is_meta == values.is_meta:
+        tensor.data = values
+        return
+    other = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+    other.__dict__.update(tensor.__dict__)
+    torch.utils.swap_tensors(tensor, other)

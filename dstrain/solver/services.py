@@ -1,0 +1,69 @@
+"""The solver's side of `Task.solver`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from dstrain.checkpoint.location import Location
+from dstrain.checkpoint.manifest import WEIGHTS
+from dstrain.checkpoint.saver import Slot
+from dstrain.config.schema import Config
+from dstrain.engine.state import whole_weights
+from dstrain.errors import StopRequestedError
+from dstrain.job import Job
+from dstrain.ops import ranks
+from dstrain.report.console import work_bar
+from dstrain.solver.assembly import Assembly
+from dstrain.solver.loaders import validation_loader
+from dstrain.solver.trainer import Trainer
+
+T = TypeVar("T")
+
+
+class SolverServices:
+    def __init__(
+        self, config: Config, assembly: Assembly, trainer: Trainer, job: Job, folder: Location, output: Location
+    ) -> None:
+        self.device, self.seed, self.folder, self.output = trainer.layout.device, config.seed, folder, output
+        self.train_set, self.val_set = assembly.given_sets.get("train"), assembly.given_sets.get("val")
+        self._config, self._trainer, self._job = config, trainer, job
+
+    def batches(self, dataset: Any, batch_size: int | None = None) -> Iterator[tuple[Any, bool]]:
+        size = batch_size or self._config.dataloader.eval_batch_size or self._trainer.batches.micro_batch_size
+        with closing(validation_loader(self._config, dataset, self.device, size)) as loader:
+            for item in loader:
+                self.tick()
+                yield item.batch, item.counts
+
+    def infer(self, work: Callable[[], T]) -> T:
+        return self._trainer.infer(work)
+
+    def sweep(self, work: Callable[[Any], T], dataset: Any, batch_size: int | None = None) -> Iterator[T]:
+        with self._trainer.evaluating():
+            for batch, counts in self.batches(dataset, batch_size):
+                result = self.infer(partial(work, batch))  # under ZeRO-3 each forward pass needs every rank
+                if counts:
+                    yield result
+
+    def weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        return whole_weights(module)
+
+    def set_weights(self, values: Mapping[nn.Parameter, Tensor]) -> None:
+        named = {WEIGHTS + name: values[p] for name, p in self._trainer.task.named_parameters() if p in values}
+
+        def fill(slot: Slot) -> None:
+            if slot.name in named:
+                slot.values.copy_(named[slot.name].detach().flatten()[slot.start : slot.start + len(slot.values)])
+
+        self._trainer.state.write_weights(fill)
+
+    def tick(self) -> None:
+        self._job.tick()
+        if ranks.sum_numbers({"stop": self._job.stop_requested})["stop"]:
+            raise StopRequestedError
+
+    def bar(self, description: str) -> Any:
+        return work_bar(description)
