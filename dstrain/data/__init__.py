@@ -8,4 +8,9 @@ DATASETS: dict[str, str] = {
     "fashion_mnist": "dstrain.data.small.FashionMnist",
     "digits": "dstrain.data.small.Digits",
     "synthetic_images": "dstrain.data.synthetic.SyntheticImages",
+    "images": "dstrain.data.folder.UnlabelledImages",
+    "text": "dstrain.data.text.sources.TextFiles",
+    "modelnet40": "dstrain.data.clouds.sources.ModelNet40",
+    "shape_folder": "dstrain.data.clouds.sources.ShapeFolder",
+    "synthetic_shapes": "dstrain.data.clouds.sources.SyntheticShapes",
 }

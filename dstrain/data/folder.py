@@ -51,6 +51,26 @@ class ImageFolder(ListedImages):
         self.use_listing(root, remembered(("folder", root.resolve()), lambda: _scan(root)))
 
 
+@dataclass(kw_only=True, eq=False)
+class UnlabelledImages(ListedImages):
+    """Every image below `root`, all of one class."""
+
+    root: Path
+
+    def __post_init__(self) -> None:
+        root = existing_folder(self.root)
+        self.use_listing(root, remembered(("images", root.resolve()), lambda: _scan_unlabelled(root)))
+
+
+def _scan_unlabelled(root: Path) -> tuple[Listing, list[str]]:
+    visited = [str(root.resolve())]
+    images, folders = _entries(str(root))
+    images += [image for name in folders for image in _images_below(str(root), name, visited[:1], visited)]
+    if not images:
+        raise UserError(f"{root} holds no images. Known: {' '.join(IMAGE_SUFFIXES)}")
+    return Listing.of(images, np.zeros(len(images), np.int32), []), visited
+
+
 def existing_folder(path: Path | str) -> Path:
     folder = Path(path).expanduser().absolute()
     if folder.is_dir():

@@ -97,6 +97,10 @@ def seed_generators(seed: int) -> None:
 
 
 def _model_recipe(config: Config, pretrained: bool) -> Recipe:
+    if config.model.target.startswith("hf:"):
+        from dstrain.models.from_hf import hf_recipe
+
+        return hf_recipe("model", config.model.target.removeprefix("hf:"), config.model.params)
     if not config.model.target.startswith("timm:"):
         return resolve("model", config.model, MODELS)
     from dstrain.models.from_timm import timm_recipe
