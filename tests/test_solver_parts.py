@@ -14,7 +14,7 @@ from support import zoo
 from torch.optim import lr_scheduler
 from torch.utils.flop_counter import FlopCounterMode
 
-from dstrain.engine.recompute import recompute_in_backward, repeated_blocks
+from dstrain.engine.recompute.blocks import recompute_in_backward, repeated_blocks
 from dstrain.ops.class_token import skip_unread_tokens
 from dstrain.report.flops import training_flops
 from dstrain.solver import schedules

@@ -36,6 +36,27 @@ def whole_shape(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
+def gathered(weight: Any) -> torch.Tensor:
+    """A ZeRO-3 weight's values, without disturbing DeepSpeed's prefetching. All ranks must call this alike."""
+    if weight.ds_status.name == "AVAILABLE":
+        return weight.data
+    if weight.ds_tensor.status.name != "AVAILABLE":  # on NVMe
+        from deepspeed.runtime.zero import GatheredParameters
+
+        with GatheredParameters(weight):
+            return weight.data.clone()
+    return joined(weight.ds_tensor.to(weight.device), weight.ds_shape)
+
+
+def joined(share: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """A tensor from each rank's equal, padded share of its elements."""
+    whole = share
+    if ranks.world_size() > 1:
+        whole = share.new_empty(ranks.world_size(), len(share))
+        torch.distributed.all_gather(list(whole), share, group=ranks.host_group(ranks.TRAINING) if share.is_cpu else None)
+    return whole.view(-1)[: shape.numel()].view(shape)
+
+
 class Replicated:
     """Stage 0: each parameter is its own master copy."""
 

@@ -1,0 +1,1 @@
+"""Storing less for the backward pass, by computing it again."""
