@@ -32,7 +32,9 @@ class Component(Section):
     """A built-in name or an import path, with its keyword arguments."""
 
     target: str
+    """A built-in name, or an import path such as `my_project.Net`."""
     params: dict[str, Any] = {}
+    """The target's keyword arguments."""
 
     @model_validator(mode="before")
     @classmethod
@@ -57,7 +59,9 @@ class Rule(Section):
     max_ndim: Natural | None = None
     """Only tensors with at most this many dimensions: 1 selects biases and norm layers."""
     lr_scale: NonNegative | None = None
+    """A factor on the rate."""
     weight_decay: NonNegative | None = None
+    """In place of the optimizer's."""
     trust_ratio: bool | None = None
     """False exempts the parameters from the scaling of LARS and LAMB."""
 
@@ -73,6 +77,7 @@ class Scheduler(Component):
 class Optimizer(Component):
     target: str = "adamw"
     rules: list[Rule] = []
+    """Other rates or decay for some parameters."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
     """Each layer below the top one gets this factor of the rate of the layer above it."""
 
@@ -81,36 +86,53 @@ class Optimization(Section):
     """How one part of a task is updated."""
 
     optimizer: Optimizer = Optimizer()
+    """`sgd`, `adam`, `adamw`, `lars`, `lamb`, or an import path."""
     scheduler: Scheduler = Scheduler()
+    """`constant`, `cosine`, `linear`, `step`, `plateau`, or an import path."""
     clip_grad_norm: NonNegative | None = None
+    """The largest norm of the whole gradient."""
     freeze: Patterns = []
     """Patterns for parameters or modules that do not learn."""
 
 
 class Ema(Section):
     decay: Fraction = 0.9999
+    """The share of the average that each update keeps."""
 
 
 class Solver(Optimization):
     max_epochs: Count | None = None
+    """The run's length. Give this or `max_iterations`."""
     max_iterations: Count | None = None
+    """The run's length in updates."""
     parts: dict[str, Optimization] = {}
     """The further optimizers of a task that has several, such as a discriminator's."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 autocast where the hardware has it, fp16 on older GPUs, and otherwise fp32."""
     ema: Ema | None = None
+    """A moving average of weights and buffers. Its metrics have the prefix `ema_`."""
     activation_checkpointing: Annotated[Literal["none", "full"], BeforeValidator(lambda v: v or "none")] = "none"
+    """Save memory by recomputing activations in the backward pass."""
     sync_bn: bool = False
+    """BatchNorm over the micro-batches of all ranks."""
     precise_bn_samples: Count | None = None
     """Recompute BatchNorm's statistics from this many training samples before each evaluation."""
     compile: bool = False
+    """`torch.compile` the model, which needs a C++ compiler."""
     deterministic: bool = False
     """Use only repeatable GPU kernels, which a bit-for-bit resume on a GPU needs."""
     eval_epochs: Count = 1
+    """The interval of evaluation. The last update is always evaluated."""
     eval_iterations: Count | None = None
+    """That interval in updates, in place of `eval_epochs`."""
     best_metric: str | None = None
+    """What `best.safetensors` is chosen by, if not the task's own choice. With `ema_top1`, it holds the average."""
     preview_iterations: Count = 1000
+    """The interval of the pictures in `images/`."""
     save_iterations: Count | None = None
+    """The interval of checkpoints. By default each epoch, and at least every 30 minutes."""
     keep_checkpoints: Count = 3
+    """How many of the newest checkpoints are kept, besides the best one."""
     save_buffer: ByteSize | None = None
     """Host memory per rank that holds a checkpoint while it is written."""
     max_skipped_updates: Count = 25
@@ -127,25 +149,37 @@ class Solver(Optimization):
 
 class Dataloader(Section):
     train: Component | None = None
+    """The training set."""
     val: Component | None = None
+    """The validation set, if there is one."""
     global_batch_size: Count | None = None
     """Samples per update, over all ranks."""
     micro_batch_size: Count | Literal["auto"] = "auto"
     """Samples per rank and pass."""
     eval_batch_size: Count | None = None
+    """Samples per rank and pass in evaluation. By default the micro-batch."""
     num_workers: Natural | Literal["auto"] = "auto"
+    """Loader processes per rank."""
     shuffle: bool = True
+    """Whether each epoch has an order of its own."""
     progressive_sizes: list[Count] = []
     """Sides of the training images, each used for an equal share of the run."""
     max_unreadable_share: Fraction = 0.05
+    """The share of unreadable samples above which the run stops."""
 
 
 class Config(Section):
     seed: Annotated[Natural, Field(lt=2**32)] = 0
+    """Of the initial weights, the order, the augmentation and dropout."""
     task: Task = Task()
+    """What is learned: the losses and metrics."""
     model: Component
+    """A built-in name, `timm:NAME`, `hf:NAME`, or an import path."""
     dataloader: Dataloader
+    """The data and its batches."""
     solver: Solver = Solver()
+    """The run's length, optimizer, precision, evaluation and checkpoints."""
     load_path: str | None = None
     """The weights that training starts from."""
     deepspeed: str | dict[str, Any] = "auto"
+    """`auto`, a name from `ds_configs/`, the path of a DeepSpeed JSON file, or such JSON as a mapping."""

@@ -71,7 +71,7 @@ def read_batch(source: Source, picks: Sequence[tuple[int, Draws]], *, replace: b
     If no sample is left, the batch holds a filler and does not count.
     """
     samples, unreadable = [], []
-    with _global_generators_kept() if isinstance(source, UserSet) else nullcontext():
+    with global_generators_kept() if isinstance(source, UserSet) else nullcontext():
         for index, draws in picks:
             try:
                 samples.append(source.sample(index, draws, side))
@@ -98,7 +98,7 @@ def _replacement(source: Source, index: int, draws: Draws, side: int | None) -> 
 
 
 @contextmanager
-def _global_generators_kept() -> Iterator[None]:
+def global_generators_kept() -> Iterator[None]:
     """Without workers, samples are seeded in the process whose generators the model draws from."""
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
     try:

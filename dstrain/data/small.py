@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from pydantic import PositiveInt
 
 from dstrain.data.images import ImageSet, digest
 from dstrain.errors import UserError
@@ -61,6 +62,8 @@ class FashionMnist(GreyArrays):
 
     root: Path = FASHION_ROOT
     split: Literal["train", "val", "test"] = "train"
+    count: PositiveInt | None = None
+    """Only the first so many images."""
 
     def __post_init__(self) -> None:
         prefix = "train" if self.split == "train" else "t10k"
@@ -70,7 +73,7 @@ class FashionMnist(GreyArrays):
             raise UserError(f"{image_file} has {len(images)} images, but {label_file} has {len(labels)} labels.")
         if labels.max() >= len(FASHION_CLASSES):
             raise UserError(f"{label_file} has the label {labels.max()}; Fashion-MNIST's labels are 0 to 9.")
-        self.hold(images, labels.astype(np.int64), FASHION_CLASSES, mean=0.286, std=0.353)
+        self.hold(images[: self.count], labels[: self.count].astype(np.int64), FASHION_CLASSES, mean=0.286, std=0.353)
 
     def _find(self, name: str) -> Path:
         # Some archive tools unpack it with a dot in place of the second hyphen.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from dstrain.checkpoint.location import Location
-from dstrain.checkpoint.manifest import WEIGHTS
+from dstrain.checkpoint.manifest import OPTIMIZER, WEIGHTS
 from dstrain.checkpoint.saver import Slot
 from dstrain.config.schema import Config
 from dstrain.engine.state import whole_weights
@@ -29,6 +29,7 @@ class SolverServices:
     ) -> None:
         self.device, self.seed, self.folder, self.output = trainer.layout.device, config.seed, folder, output
         self.train_set, self.val_set = assembly.given_sets.get("train"), assembly.given_sets.get("val")
+        self.sync_bn = config.solver.sync_bn
         self._config, self._trainer, self._job = config, trainer, job
 
     def batches(self, dataset: Any, batch_size: int | None = None) -> Iterator[tuple[Any, bool]]:
@@ -51,14 +52,20 @@ class SolverServices:
     def weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         return whole_weights(module)
 
-    def set_weights(self, values: Mapping[nn.Parameter, Tensor]) -> None:
+    def set_weights(self, values: Mapping[nn.Parameter, Tensor], forget: bool = False) -> None:
         named = {WEIGHTS + name: values[p] for name, p in self._trainer.task.named_parameters() if p in values}
 
         def fill(slot: Slot) -> None:
             if slot.name in named:
                 slot.values.copy_(named[slot.name].detach().flatten()[slot.start : slot.start + len(slot.values)])
+            elif slot.name.startswith(OPTIMIZER) and WEIGHTS + slot.name.rpartition("/")[2] in named:
+                slot.values.zero_()
 
-        self._trainer.state.write_weights(fill)
+        state = self._trainer.state
+        if forget:
+            state.restore(state.describe_learners(), fill)
+        else:
+            state.write_weights(fill)
 
     def tick(self) -> None:
         self._job.tick()

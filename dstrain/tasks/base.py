@@ -107,6 +107,11 @@ class Task(nn.Module):
     def before_epoch(self, step: Step, weights: WholeWeights) -> None:
         """`weights(module)` yields a module's whole parameters on any ZeRO stage. All ranks must call it alike."""
 
+    def epoch_order(self, step: Step) -> np.ndarray | None:
+        """The sample at each position of this epoch, in place of the shuffle. It is asked for after `before_epoch`
+        and on resuming, so it must follow from the epoch, the seed and the task's buffers."""
+        return None
+
     def before_update(self, micro_batches: Sequence[Any], step: Step) -> None:
         """A look at this rank's whole share, for a loss that couples the samples of a global batch."""
 

@@ -19,6 +19,7 @@ class Services(Protocol):
 
     device: torch.device
     seed: int
+    sync_bn: bool
     folder: Location
     """The run's folder. A phase that trains finds the earlier run here, and its own in `output`."""
     output: Location
@@ -39,8 +40,9 @@ class Services(Protocol):
     def weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         """Each parameter whole, valid until the next one is asked for."""
 
-    def set_weights(self, values: Mapping[nn.Parameter, Tensor]) -> None:
-        """Overwrite parameters, with their master copies, from tensors that are alike on all ranks."""
+    def set_weights(self, values: Mapping[nn.Parameter, Tensor], forget: bool = False) -> None:
+        """Overwrite parameters, with their master copies, from tensors that are alike on all ranks. `forget` also
+        clears the optimizer's momenta for them."""
 
     def tick(self) -> None:
         """Show that long work goes on. After a signal this raises StopRequestedError on every rank."""
