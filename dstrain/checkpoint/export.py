@@ -43,7 +43,7 @@ def export_weights(
     stored = model_tensors(checkpoint, ema=ema)
     entries = [Entry(name, checkpoint.dtype(source), checkpoint.shapes[source]) for name, source in stored.items()]
     total, done = sum(entry.size for entry in entries), 0
-    metadata = {"step": str(checkpoint.manifest.step)}
+    metadata = {"step": str(checkpoint.manifest.step), "format": "pt"}
 
     def contents(group: list[Entry]) -> Iterator[bytes | memoryview]:
         nonlocal done

@@ -12,7 +12,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from dstrain.config.secrets import hide_in_text
-from dstrain.errors import UserError
+from dstrain.errors import UserError, needing_extra
 
 UNFINISHED = ".partial"
 
@@ -29,6 +29,9 @@ class Location:
         address = str(address)
         if "://" not in address:
             return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(address)))
+        if address.startswith("s3://"):
+            with needing_extra("s3"):
+                import s3fs  # noqa: F401
         try:
             # Other ranks and jobs write there too, so no listing may be remembered.
             return cls(*fsspec.url_to_fs(address, use_listings_cache=False))

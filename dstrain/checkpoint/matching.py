@@ -42,7 +42,8 @@ class Match:
 
 
 def match_weights(weights: Weights, shapes: Shapes, parameters: Collection[str], aliases: Mapping[str, str]) -> Match:
-    """`aliases` gives the further names of tied weights, of which a file may hold any."""
+    """Enough of `parameters` must match. `aliases` gives the further names of tied weights, of which a file may hold
+    any."""
     candidates = ({name.removeprefix(prefix): name for name in weights.shapes} for prefix in _WRAPPER_PREFIXES)
     offered = max(candidates, key=lambda names: len(names.keys() & shapes.keys()))
     for alias, name in aliases.items():

@@ -10,6 +10,7 @@ DATASETS: dict[str, str] = {
     "synthetic_images": "dstrain.data.synthetic.SyntheticImages",
     "images": "dstrain.data.folder.UnlabelledImages",
     "text": "dstrain.data.text.sources.TextFiles",
+    "python_manual": "dstrain.data.text.sources.PythonManual",
     "modelnet40": "dstrain.data.clouds.sources.ModelNet40",
     "shape_folder": "dstrain.data.clouds.sources.ShapeFolder",
     "synthetic_shapes": "dstrain.data.clouds.sources.SyntheticShapes",

@@ -68,8 +68,10 @@ class _Counter(TorchFunctionMode):
         output = func(*args, **(kwargs := kwargs or {}))
         if self.in_convolution:
             return output
-        if func in _PRODUCTS and len(args) > 1:
-            self.add(output.numel() * args[0].shape[-1], args[1] if isinstance(args[1], nn.Parameter) else None)
+        factors = args[1:] if func is torch.addmm else args if func in _PRODUCTS else ()
+        if len(factors) > 1:
+            weight = factors[1] if isinstance(factors[1], nn.Parameter) else None
+            self.add(output.numel() * factors[0].shape[-1], weight)
         elif func is F.scaled_dot_product_attention and len(args) > 1:
             self.add((args[0].numel() + output.numel()) * args[1].shape[-2])
         self.above_trained_layer |= any(

@@ -93,12 +93,10 @@ class RunFolder:
         if ranks.rank() != 0:
             return
         self.shelf.sweep()
-        self._write(CONFIG, dump_yaml(hide_secrets(config.model_dump(mode="json"))))
+        for name, text in model_description(config, inputs).items():
+            self._write(name, text)
         self._write("configs/deepspeed.json", json.dumps(hide_secrets(deepspeed_json), indent=2))
         self._write("configs/environment.json", json.dumps(_environment(), indent=2))
-        self._write(INPUTS, json.dumps(asdict(inputs), ensure_ascii=False))
-        if inputs.classes:
-            self._write("configs/classes.json", json.dumps(inputs.classes, indent=2, ensure_ascii=False))
         limits = {"train": step, "val": evaluated_step or -1}
         kept = [row for row in self.read_metrics() if row["step"] <= limits.get(row["split"], step)]
         self._write(METRICS, "".join(json.dumps(row) + "\n" for row in kept))
@@ -181,6 +179,15 @@ class RunFolder:
     def _write(self, name: str, text: str) -> None:
         with _writing(self.local / name):
             Location.parse(self.local / name).replace(text.encode())
+
+
+def model_description(config: Config, inputs: Inputs) -> dict[str, str]:
+    """The files from which a run's model can be built again, by name."""
+    classes = json.dumps(inputs.classes, indent=2, ensure_ascii=False)
+    return {
+        CONFIG: dump_yaml(hide_secrets(config.model_dump(mode="json"))),
+        INPUTS: json.dumps(asdict(inputs), ensure_ascii=False),
+    } | ({"configs/classes.json": classes} if inputs.classes else {})
 
 
 @contextmanager

@@ -81,14 +81,15 @@ def _restore(checkpoint: Checkpoint, state: State) -> str | None:
     return damage[0] if damage else None
 
 
-def load_weights(weights: Weights, state: State, *, whole: bool) -> set[str]:
+def load_weights(weights: Weights, state: State, *, whole: bool, any_share: bool = False) -> set[str]:
     """Load what fits the model, and return its names. If it must be `whole`, nothing may be lacking."""
 
     def of_model(names: dict[str, Any]) -> dict[str, Any]:
         return {name.removeprefix(MODEL): value for name, value in names.items() if name.startswith(MODEL)}
 
     aliases = {alias: name.removeprefix(MODEL) for alias, name in of_model(state.aliases).items()}
-    match = match_weights(weights, of_model(state.shapes), of_model(dict(state.task.named_parameters())), aliases)
+    expected = {} if any_share else of_model(dict(state.task.named_parameters()))
+    match = match_weights(weights, of_model(state.shapes), expected, aliases)
     if whole:
         match.require_whole(weights)
 
@@ -104,9 +105,10 @@ def load_weights(weights: Weights, state: State, *, whole: bool) -> set[str]:
     return {MODEL + name for name in match.sources}
 
 
-def start_afresh(trainer: Trainer, given: Weights | None) -> None:
+def start_afresh(trainer: Trainer, given: Weights | None, *, whole: bool = False) -> None:
     """A new run takes the task's starting weights, and over them those of --load_path."""
-    sources = [weights for weights in (trainer.task.starting_weights(), given) if weights]
-    loaded = {name for weights in sources for name in load_weights(weights, trainer.state, whole=False)}
+    own = None if whole else trainer.task.starting_weights()
+    loaded = load_weights(own, trainer.state, whole=False, any_share=True) if own else set()
+    loaded |= load_weights(given, trainer.state, whole=whole) if given else set()
     if lacking := [name.removeprefix(MODEL) for name in trainer.unset if name not in loaded]:
         raise UserError(f"model: the pretrained weights have no {name_some(lacking)} of the right shape.")

@@ -112,7 +112,7 @@ def _train(request: Request, phase: Any, layout: Layout, folder: RunFolder, job:
         for name, schedule in schedules.items():
             schedule.state = resumed.schedules[name]
     else:
-        start_afresh(trainer, weights)
+        start_afresh(trainer, weights, whole=phase.trains)
     del weights  # it keeps its file mapped
     assembly.task.solver = SolverServices(config, assembly, trainer, job, request.folder, folder.location)
     if phase.work:
@@ -166,6 +166,7 @@ def _examine(
             metrics = Evaluator(trainer, loader, job, config.dataloader.max_unreadable_share).metrics()
             reporter.finish_evaluation(metrics, weights.origin)
     except StopRequestedError:
+        log.info("Stopped by a signal.")
         return False
     return True
 

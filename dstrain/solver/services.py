@@ -5,6 +5,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar
 
+import safetensors.torch
 from torch import Tensor, nn
 
 from dstrain.checkpoint.location import Location
@@ -16,6 +17,7 @@ from dstrain.errors import StopRequestedError
 from dstrain.job import Job
 from dstrain.ops import ranks
 from dstrain.report.console import work_bar
+from dstrain.report.folder import model_description
 from dstrain.solver.assembly import Assembly
 from dstrain.solver.loaders import validation_loader
 from dstrain.solver.trainer import Trainer
@@ -29,12 +31,12 @@ class SolverServices:
     ) -> None:
         self.device, self.seed, self.folder, self.output = trainer.layout.device, config.seed, folder, output
         self.train_set, self.val_set = assembly.given_sets.get("train"), assembly.given_sets.get("val")
+        self.config, self._inputs, self._trainer, self._job = config, assembly.inputs, trainer, job
         self.sync_bn = config.solver.sync_bn
-        self._config, self._trainer, self._job = config, trainer, job
 
     def batches(self, dataset: Any, batch_size: int | None = None) -> Iterator[tuple[Any, bool]]:
-        size = batch_size or self._config.dataloader.eval_batch_size or self._trainer.batches.micro_batch_size
-        with closing(validation_loader(self._config, dataset, self.device, size)) as loader:
+        size = batch_size or self.config.dataloader.eval_batch_size or self._trainer.batches.micro_batch_size
+        with closing(validation_loader(self.config, dataset, self.device, size)) as loader:
             for item in loader:
                 self.tick()
                 yield item.batch, item.counts
@@ -66,6 +68,12 @@ class SolverServices:
             state.restore(state.describe_learners(), fill)
         else:
             state.write_weights(fill)
+
+    def write_run(self, folder: Location, config: Config, model: nn.Module) -> None:
+        if ranks.rank() == 0:
+            for name, text in model_description(config, self._inputs).items():
+                (folder / name).replace(text.encode())
+            (folder / "model.safetensors").replace(safetensors.torch.save(model.state_dict()))
 
     def tick(self) -> None:
         self._job.tick()

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 
@@ -46,28 +46,24 @@ class Classification(Task):
         self.sample_group = 2 if self.mixes else 1
 
     def loss(self, batch: Batch, step: Step) -> Loss:
-        inputs, labels = _unpack(batch)
+        return Loss(self.label_loss(self.model, batch, step)[0])
+
+    def evaluate(self, batch: Batch) -> dict[str, Tensor | float]:
+        return scores(self.model(unpack(batch)[0]), batch)
+
+    def label_loss(self, model: Callable[[Tensor], Tensor], batch: Batch, step: Step) -> tuple[Tensor, Tensor]:
+        """The summed loss, and the logits of the inputs as they were mixed."""
+        inputs, labels = unpack(batch)
         own_share = 1.0
         if self.mixes and (random := step.random()).random() < self.mix_probability:
             mix, alpha = self.mixes[random.integers(len(self.mixes))]
             inputs, own_share = mix(inputs, random.beta(alpha, alpha), random)
-        logits = self._logits(inputs, labels)
+        logits = _checked(model(inputs), labels)
         total = _summed_loss(logits, labels, label_smoothing=self.label_smoothing)
         if own_share < 1:
             other = _summed_loss(logits, partners(labels), label_smoothing=self.label_smoothing)
             total = own_share * total + (1 - own_share) * other
-        return Loss(total)
-
-    def evaluate(self, batch: Batch) -> dict[str, Tensor | float]:
-        inputs, labels = _unpack(batch)
-        logits = self._logits(inputs, labels)
-        hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-        return {
-            "count": len(labels),
-            "loss": _summed_loss(logits, labels),
-            "top1": (logits.argmax(dim=1) == labels).sum(),
-            "top5": hits.sum(),
-        }
+        return total, logits
 
     def predict(self, request: Prediction, top: Count = 5, batch_size: Count = 16) -> Iterator[str]:
         """One JSON line for each image, with its likeliest classes."""
@@ -94,26 +90,38 @@ class Classification(Task):
             raise UserError("\n  ".join([f"{len(unreadable)} of {len(images)} files cannot be read:", *unreadable]))
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
-        images = _unpack(batch)[0][:16].float()
+        images = unpack(batch)[0][:16].float()
         if images.ndim != 4 or images.shape[1] not in (1, 3):
             return {}
         return {"input": (images - images.min()) / (images.max() - images.min()).clamp(min=1e-6)}
 
     def probe(self, batch: Batch) -> int:
-        return len(self.model(_unpack(batch)[0][:2]))
-
-    def _logits(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        logits = self.model(inputs)
-        if not isinstance(logits, Tensor) or logits.ndim != 2:
-            found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise UserError(f"model: classification needs logits of shape [samples, classes], but got {found}.")
-        # On a GPU this check would make the host wait, and the loss kernel asserts the same.
-        if labels.is_cpu and len(wrong := labels[(labels < 0) | (labels >= logits.shape[1])]):
-            raise UserError(f"The data has the label {int(wrong[0])}, but the model has {logits.shape[1]} classes.")
-        return logits.float()
+        return len(self.model(unpack(batch)[0][:2]))
 
 
-def _unpack(batch: Batch) -> tuple[Tensor, Tensor]:
+def scores(logits: Tensor, batch: Batch) -> dict[str, Tensor | float]:
+    labels = unpack(batch)[1]
+    logits = _checked(logits, labels)
+    hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+    return {
+        "count": len(labels),
+        "loss": _summed_loss(logits, labels),
+        "top1": (logits.argmax(dim=1) == labels).sum(),
+        "top5": hits.sum(),
+    }
+
+
+def _checked(logits: Tensor, labels: Tensor) -> Tensor:
+    if not isinstance(logits, Tensor) or logits.ndim != 2:
+        found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise UserError(f"model: classification needs logits of shape [samples, classes], but got {found}.")
+    # On a GPU this check would make the host wait, and the loss kernel asserts the same.
+    if labels.is_cpu and len(wrong := labels[(labels < 0) | (labels >= logits.shape[1])]):
+        raise UserError(f"The data has the label {int(wrong[0])}, but the model has {logits.shape[1]} classes.")
+    return logits.float()
+
+
+def unpack(batch: Batch) -> tuple[Tensor, Tensor]:
     if not (isinstance(batch, Sequence) and len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
         raise UserError("dataloader: classification needs a data set of (tensor, label) pairs.")
     if batch[1].numel() != len(batch[0]):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dstrain.checkpoint.location import Location
+from dstrain.config.schema import Config
 from dstrain.data.images import Preprocessing
 
 T = TypeVar("T")
@@ -17,6 +18,7 @@ T = TypeVar("T")
 class Services(Protocol):
     """A task's `solver`. All ranks must make the same calls in the same order."""
 
+    config: Config
     device: torch.device
     seed: int
     sync_bn: bool
@@ -43,6 +45,9 @@ class Services(Protocol):
     def set_weights(self, values: Mapping[nn.Parameter, Tensor], forget: bool = False) -> None:
         """Overwrite parameters, with their master copies, from tensors that are alike on all ranks. `forget` also
         clears the optimizer's momenta for them."""
+
+    def write_run(self, folder: Location, config: Config, model: nn.Module) -> None:
+        """Leave a plain model for this run's inputs as a folder that `dstrain predict` and `--load_path` take."""
 
     def tick(self) -> None:
         """Show that long work goes on. After a signal this raises StopRequestedError on every rank."""

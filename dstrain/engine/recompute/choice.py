@@ -41,7 +41,7 @@ def _drop_cheapest(trace: Trace, budget: int) -> set[int]:
     passed_over = [value for value in kept if trace.sizes[value] >= smallest and trace.makers[value] != NO_CALL]
     retry_at: float = math.inf
     while max(memory, default=0) > budget:
-        if max(memory) < retry_at and (max(memory) < 0.9 * retry_at or not queue):
+        if max(memory) < retry_at * (0.9 if queue else 0.98):
             queue, passed_over, retry_at = queue + [(price(value), value) for value in passed_over], [], max(memory)
             heapq.heapify(queue)
         if not queue:
