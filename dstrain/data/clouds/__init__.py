@@ -1,0 +1,1 @@
+"""Pairs of partial point clouds, with the motion between them."""

@@ -1,0 +1,96 @@
+"""ModelNet40's three layouts, and the shapes that belong to each of OMNet's splits."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from dstrain.data.clouds.files import files_below, read_text, reading
+from dstrain.errors import UserError, needing_extra, suggest
+
+log = logging.getLogger(__name__)
+
+Split = Literal["train", "val", "test"]
+
+# The halves of the alphabet, without the eight categories whose symmetry leaves a rotation open.
+SEEN = (
+    "airplane", "bathtub", "bed", "bench", "bookshelf", "car", "chair", "curtain", "desk", "door", "dresser",
+    "glass_box", "guitar", "keyboard",
+)  # fmt: skip
+UNSEEN = (
+    "laptop", "mantel", "monitor", "night_stand", "person", "piano", "plant", "radio", "range_hood", "sink", "sofa",
+    "stairs", "stool", "table", "toilet", "tv_stand", "wardrobe", "xbox",
+)  # fmt: skip
+ORIGINAL_SPLITS = {"train": "train", "val": "test", "test": "test"}
+NAMES_FILE = "shape_names.txt"
+
+
+@dataclass(frozen=True)
+class Selection:
+    root: Path
+    split: Split
+    categories: Literal["published", "all"] | list[str]
+
+    def from_archives(self, archives: list[Path]) -> tuple[list[str], np.ndarray]:
+        """The names and clouds in h5 files that have `data` and `label`."""
+        with needing_extra("meshes"):
+            import h5py
+        if any(part in file.name.lower() for file in archives for part in ("train", "test")):
+            archives = [file for file in archives if ORIGINAL_SPLITS[self.split] in file.name.lower()]
+        elif self.split != "train":
+            log.warning(f"No h5 file in {self.root} has 'train' or 'test' in its name, so all splits read the same.")
+        names, clouds = [], []
+        for file in archives:
+            wanted = self._labels(file.parent)
+            with reading(file), h5py.File(file, "r") as archive:
+                data, labels = archive["data"], archive["label"][:].ravel()
+                if data.ndim != 3 or data.shape[2] < 3 or len(data) != len(labels):
+                    raise UserError(f"'data' should have the shape [{len(labels)}, points, 3], not {list(data.shape)}")
+                rows = np.arange(len(labels)) if wanted is None else np.flatnonzero(np.isin(labels, wanted))
+                clouds.append(data[:, :, :3][rows].astype(np.float32))
+                if clouds[-1].shape[1] != clouds[0].shape[1]:
+                    raise UserError(f"its clouds have {data.shape[1]} points, unlike those of {archives[0].name}")
+            names += [f"{file}, shape {row}" for row in rows]
+        return names, np.concatenate(clouds) if clouds else np.empty(0)
+
+    def from_arrays(self) -> list[Path]:
+        """The files' names tell their labels, so the pickled indexes beside them are never opened."""
+        folder = self.root / self.split
+        files = files_below(folder, (".npy",)) if folder.is_dir() else []
+        if not files or (wanted := self._labels(self.root)) is None:
+            return files
+        return [file for file in files if _label_in_name(file) in wanted]
+
+    def from_meshes(self) -> list[Path]:
+        files = files_below(self.root, (".off",))
+        files = [file for file in files if file.parent.name == ORIGINAL_SPLITS[self.split]]
+        wanted = self._among(sorted({file.parents[1].name for file in files})) if files else []
+        return [file for file in files if file.parents[1].name in wanted]
+
+    def _labels(self, folder: Path) -> list[int] | None:
+        """None stands for all."""
+        if self.categories == "all":
+            return None
+        if not (file := folder / NAMES_FILE).is_file():
+            raise UserError(f"{file} is missing. It names the labels, one a line. Without it, set 'categories: all'.")
+        names = [name for line in read_text(file).splitlines() if (name := line.strip())]
+        return [names.index(name) for name in self._among(names)]
+
+    def _among(self, names: Sequence[str]) -> Sequence[str]:
+        if isinstance(self.categories, list):
+            if unknown := [name for name in self.categories if name not in names]:
+                raise UserError(f"'categories': {self.root} has no '{unknown[0]}'. {suggest(unknown[0], names)}")
+            return self.categories
+        if self.categories == "all" or not {*SEEN, *UNSEEN} & set(names):  # other shapes in the same layout
+            return names
+        return [name for name in names if name in (UNSEEN if self.split == "test" else SEEN)]
+
+
+def _label_in_name(file: Path) -> int:
+    fields = file.stem.split("_")
+    if len(fields) < 4 or not fields[3].isdecimal():
+        raise UserError(f"{file}: the name's fourth field should be the label, as in shape_12_label_3.npy.")
+    return int(fields[3])

@@ -1,0 +1,135 @@
+"""Layers over clouds of shape (clouds, points, channels) that leave out work whose result is known.
+
+A mask has the shape (clouds, points) and is True for the points that count. None stands for all of them.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange, repeat
+from torch import Tensor, nn
+
+from dstrain.ops import ranks
+
+# Below these, gathering rows and spreading them out again costs more than the product saves.
+_LEAST_TWIN_SHARE = 0.06
+_LEAST_TWIN_WIDTH = 256
+
+
+def masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else x * mask[..., None].to(x.dtype)
+
+
+def argmax_over_points(x: Tensor) -> Tensor:
+    if not x.is_cpu:
+        return x.argmax(dim=1)
+    # On a CPU only the pooling kernel is vectorised along the channels.
+    column = rearrange(x, "cloud point (one channel) -> cloud channel point one", one=1)
+    return F.max_pool2d(column, (x.shape[1], 1), return_indices=True)[1].flatten(1)
+
+
+def max_over_points(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The maximum of x × mask, without keeping that product for backward."""
+    winners = argmax_over_points(masked(x.detach(), mask))
+    largest = x.gather(1, winners[:, None])[:, 0]
+    return largest if mask is None else largest * mask.gather(1, winners)
+
+
+@dataclass(frozen=True)
+class Twins:
+    """Once their features are zeroed, the masked points of a cloud are all alike, so one can stand for the rest."""
+
+    distinct: Tensor
+    stand_ins: Tensor
+    """For each row, its place among the `distinct` ones."""
+
+    @classmethod
+    def of(cls, mask: Tensor | None) -> Self | None:
+        """Their number has to be read, which a GPU would wait for and which a traced or fake tensor cannot tell."""
+        if mask is None or not mask.is_cpu or torch.compiler.is_compiling() or type(mask) is not Tensor:
+            return None
+        rows = torch.arange(mask.numel()).view_as(mask)
+        first_masked = rows.gather(1, mask.byte().argmin(dim=1, keepdim=True))
+        distinct, stand_ins = rows.where(mask, first_masked).flatten().unique(return_inverse=True)
+        return cls(distinct, stand_ins) if len(distinct) <= (1 - _LEAST_TWIN_SHARE) * mask.numel() else None
+
+    def through(self, linear: nn.Linear, rows: Tensor) -> Tensor:
+        if min(linear.in_features, linear.out_features) < _LEAST_TWIN_WIDTH:
+            return linear(rows)
+        return linear(rows.index_select(0, self.distinct)).index_select(0, self.stand_ins)
+
+
+class JoinedLinear(nn.Linear):
+    """A linear layer over each point's own features joined to its cloud's, which are multiplied once per cloud."""
+
+    def forward(self, own: Tensor, common: Tensor) -> Tensor:  # type: ignore[override]
+        for_own, for_common = self.weight.split([own.shape[-1], common.shape[-1]], dim=1)
+        rows = F.linear(own, for_own)
+        return rows + F.linear(common, for_common, self.bias)[:, None]
+
+
+class MomentNorm(nn.BatchNorm1d):
+    """A BatchNorm that is told its batch's moments, and answers with the scale and shift that it would apply."""
+
+    across_ranks = False
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+    momentum: float
+
+    def forward(self, moments: tuple[Tensor, Tensor, int] | None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        mean, var = self._track(*moments) if moments else (self.running_mean, self.running_var)
+        scale = self.weight * (var + self.eps).rsqrt()
+        return scale, self.bias - mean * scale
+
+    def _track(self, mean: Tensor, var: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        if self.across_ranks:
+            first, second = _MeanOverRanks.apply(torch.stack([mean.double(), var + mean.double() ** 2]))
+            mean, var, count = first.to(mean.dtype), (second - first**2).to(var.dtype), count * ranks.world_size()
+        self.running_mean.lerp_(mean.detach(), self.momentum)
+        self.running_var.lerp_(var.detach() * (count / (count - 1)), self.momentum)
+        self.num_batches_tracked += 1
+        return mean, var
+
+
+class _MeanOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return ranks.all_sum(x / ranks.world_size())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return ranks.all_sum(grad.contiguous() / ranks.world_size())
+
+
+class PooledLayer(nn.Linear):
+    """Linear, BatchNorm, ReLU, mask and the maximum over points, for an output much wider than the input.
+
+    The statistics follow from the input's covariance, and only one point per channel reaches the output. So the wide
+    activations serve only to find those points: they are not normalised, not kept, and take no part in backward.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.norm = MomentNorm(outputs)
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:  # type: ignore[override]
+        rows = rearrange(x, "cloud point channel -> (cloud point) channel")
+        scale, shift = self.norm(self._moments(rows) if self.norm.training else None)
+        weight, bias = self.weight * scale[:, None], self.bias * scale + shift
+        wide = F.linear(x.detach(), weight.detach())
+        if mask is not None:
+            wide += torch.zeros_like(wide[..., :1]).masked_fill_(~mask[..., None], -torch.inf)
+        winners = repeat(argmax_over_points(wide), "cloud output -> cloud output input", input=self.in_features)
+        largest = ((x.gather(1, winners) * weight).sum(dim=2) + bias).relu()
+        return largest if mask is None else largest * mask.any(dim=1, keepdim=True)
+
+    def _moments(self, rows: Tensor) -> tuple[Tensor, Tensor, int]:
+        with torch.autocast(rows.device.type, enabled=False):
+            rows, weight = (tensor.to(self.norm.running_mean.dtype) for tensor in (rows, self.weight))
+            mean = rows.mean(dim=0)
+            centred = rows - mean.detach()  # the covariance's derivative by the mean is zero
+            covariance = centred.T @ centred / len(rows)
+            return weight @ mean + self.bias, ((weight @ covariance) * weight).sum(dim=1).clamp(min=0), len(rows)

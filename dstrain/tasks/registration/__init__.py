@@ -1,0 +1,1 @@
+"""Finding the rigid motion between two point clouds that overlap in part."""
