@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dstrain.config.schema import Count
 from dstrain.ops import poses
-from dstrain.ops.point_layers import JoinedLinear, PooledLayer, Twins, masked, max_over_points
+from dstrain.ops.point_layers import JoinedLayer, PooledLayer, Twins, masked, max_over_points
 
 Widths = Annotated[Sequence[Count], Field(min_length=1)]
 Masks = Sequence[Tensor | None]
@@ -38,15 +38,12 @@ class Estimate:
 class Layer(nn.Module):
     """Linear, BatchNorm and ReLU over the last axis."""
 
-    def __init__(self, inputs: int, outputs: int, kind: type[nn.Linear] = nn.Linear) -> None:
+    def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.linear, self.norm = kind(inputs, outputs), nn.BatchNorm1d(outputs)
+        self.linear, self.norm = nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs)
 
-    def forward(self, x: Tensor, common: Tensor | None = None, twins: Twins | None = None) -> Tensor:
-        if common is not None:
-            rows = self.linear(x, common).flatten(0, -2)
-        else:
-            rows = twins.through(self.linear, x.flatten(0, -2)) if twins else self.linear(x.flatten(0, -2))
+    def forward(self, x: Tensor, twins: Twins | None = None) -> Tensor:
+        rows = twins.through(self.linear, x.flatten(0, -2)) if twins else self.linear(x.flatten(0, -2))
         return self.norm(rows).relu_().unflatten(0, x.shape[:-1])
 
 
@@ -59,8 +56,8 @@ class Iteration(nn.Module):
         super().__init__()
         self.encoder = nn.ModuleList(layers([3, *encoder[:-1]]))
         self.pool = PooledLayer(*encoder[-2:])
-        joined = Layer(encoder[LOCAL_LAYERS - 1] + 2 * encoder[-1], fusion[0], JoinedLinear)
-        self.fusion = nn.ModuleList([joined, *layers(fusion)])
+        self.join = JoinedLayer(encoder[LOCAL_LAYERS - 1] + 2 * encoder[-1], fusion[0])
+        self.fusion = nn.ModuleList(layers(fusion))
         self.decoder = nn.ModuleList(layers([fusion[-1], *decoder]))
         self.overlap = nn.Linear(decoder[-1], 2)
         pooled = 2 * (fusion[-1] + sum(decoder))
@@ -79,9 +76,8 @@ class Iteration(nn.Module):
         return masked(features[LOCAL_LAYERS - 1], mask), self.pool(x, mask)
 
     def _decode(self, own: Tensor, common: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        joined, *further = self.fusion
-        x, twins = joined(own, common), Twins.of(mask)
-        for layer in further:
+        x, twins = self.join(own, common), Twins.of(mask)
+        for layer in self.fusion:
             x = layer(x, twins=twins)
         x = masked(x, mask)
         pooled = [max_over_points(x)]

@@ -61,15 +61,6 @@ class Twins:
         return linear(rows.index_select(0, self.distinct)).index_select(0, self.stand_ins)
 
 
-class JoinedLinear(nn.Linear):
-    """A linear layer over each point's own features joined to its cloud's, which are multiplied once per cloud."""
-
-    def forward(self, own: Tensor, common: Tensor) -> Tensor:  # type: ignore[override]
-        for_own, for_common = self.weight.split([own.shape[-1], common.shape[-1]], dim=1)
-        rows = F.linear(own, for_own)
-        return rows + F.linear(common, for_common, self.bias)[:, None]
-
-
 class MomentNorm(nn.BatchNorm1d):
     """A BatchNorm that is told its batch's moments, and answers with the scale and shift that it would apply."""
 
@@ -104,32 +95,52 @@ class _MeanOverRanks(torch.autograd.Function):
         return ranks.all_sum(grad.contiguous() / ranks.world_size())
 
 
-class PooledLayer(nn.Linear):
-    """Linear, BatchNorm, ReLU, mask and the maximum over points, for an output much wider than the input.
+class _WideningLayer(nn.Linear):
+    """Linear, BatchNorm and ReLU for an output much wider than each point's input.
 
-    The statistics follow from the input's covariance, and only one point per channel reaches the output. So the wide
-    activations serve only to find those points: they are not normalised, not kept, and take no part in backward.
+    The output's statistics follow from the input's covariance, so the norm is folded into the weights even in training.
     """
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)
         self.norm = MomentNorm(outputs)
 
+    def _folded(self, x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """`bias` may have a row for each cloud."""
+        scale, shift = self.norm(self._moments(x, weight, bias) if self.norm.training else None)
+        return weight * scale[:, None], bias * scale + shift
+
+    def _moments(self, x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, int]:
+        with torch.autocast(x.device.type, enabled=False):
+            x, weight = (tensor.to(self.norm.running_mean.dtype) for tensor in (x, weight))
+            centres = x.mean(dim=1)
+            rows = (x - centres.detach()[:, None]).flatten(0, 1)  # a covariance's derivative by the mean is zero
+            within_clouds = ((weight @ (rows.T @ rows / len(rows))) * weight).sum(dim=1).clamp(min=0)
+            means = centres @ weight.T + bias
+            mean = means.mean(dim=0)
+            return mean, within_clouds + (means - mean).square().mean(dim=0), len(rows)
+
+
+class JoinedLayer(_WideningLayer):
+    """Takes each point's own features joined to those of its cloud, which are multiplied only once per cloud."""
+
+    def forward(self, own: Tensor, common: Tensor) -> Tensor:  # type: ignore[override]
+        for_own, for_common = self.weight.split([own.shape[-1], common.shape[-1]], dim=1)
+        weight, bias = self._folded(own, for_own, F.linear(common, for_common, self.bias))
+        return torch.baddbmm(bias[:, None], own, weight.T.expand(len(own), -1, -1)).relu_()
+
+
+class PooledLayer(_WideningLayer):
+    """Ends with the mask and the maximum over points, which only one point per channel reaches.
+
+    The wide activations serve only to find those points: they are not kept, and take no part in backward.
+    """
+
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:  # type: ignore[override]
-        rows = rearrange(x, "cloud point channel -> (cloud point) channel")
-        scale, shift = self.norm(self._moments(rows) if self.norm.training else None)
-        weight, bias = self.weight * scale[:, None], self.bias * scale + shift
+        weight, bias = self._folded(x, self.weight, self.bias)
         wide = F.linear(x.detach(), weight.detach())
         if mask is not None:
             wide += torch.zeros_like(wide[..., :1]).masked_fill_(~mask[..., None], -torch.inf)
         winners = repeat(argmax_over_points(wide), "cloud output -> cloud output input", input=self.in_features)
         largest = ((x.gather(1, winners) * weight).sum(dim=2) + bias).relu()
         return largest if mask is None else largest * mask.any(dim=1, keepdim=True)
-
-    def _moments(self, rows: Tensor) -> tuple[Tensor, Tensor, int]:
-        with torch.autocast(rows.device.type, enabled=False):
-            rows, weight = (tensor.to(self.norm.running_mean.dtype) for tensor in (rows, self.weight))
-            mean = rows.mean(dim=0)
-            centred = rows - mean.detach()  # the covariance's derivative by the mean is zero
-            covariance = centred.T @ centred / len(rows)
-            return weight @ mean + self.bias, ((weight @ covariance) * weight).sum(dim=1).clamp(min=0), len(rows)

@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 import numpy as np
 import torch
 from pydantic import Field
+from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
-from torch.utils.data import default_collate
 
 from dstrain.config.schema import Count, NonNegative
 from dstrain.data.order import Draws
 from dstrain.data.source import Derived, Source
+from dstrain.errors import UserError
 
 Pair = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Source, reference, and the pose as a quaternion (w, x, y, z) and a translation."""
@@ -61,41 +62,40 @@ class PairSet(Source):
 
     def sample(self, index: int, draws: Draws, side: int | None = None) -> Pair:
         turn = Rotation.from_euler("XYZ", [draws.uniform(0, self.max_angle) for _ in range(3)], degrees=True)
-        shift = np.array([draws.uniform(-self.max_shift, self.max_shift) for _ in range(3)])
+        matrix, shift = turn.as_matrix(), np.array([draws.uniform(-self.max_shift, self.max_shift) for _ in range(3)])
         far_point = np.array([draws.uniform() for _ in range(3)]) + (FAR if draws.chance(0.5) else -FAR)
         random = np.random.default_rng(draws.below(2**64))
         source, reference = self._whole_clouds(self.shape(index % len(self.names)), random)
         if self.protocol == "prnet":
-            clouds = source, turn.apply(reference) + shift
-            source, reference = (self._crop(cloud, ((cloud - far_point) ** 2).sum(axis=1)) for cloud in clouds)
+            clouds = source, reference @ matrix.T + shift
+            source, reference = (self._crop(cloud, cdist([far_point], cloud)[0]) for cloud in clouds)
         else:
             source, reference = (self._crop(cloud, cloud @ random.normal(size=3)) for cloud in (source, reference))
-            source = turn.apply(source) + shift
-            turn, shift = turn.inv(), -turn.inv().apply(shift)
+            source = source @ matrix.T + shift
+            turn, shift = turn.inv(), -matrix.T @ shift
         pose = np.concatenate([turn.as_quat(canonical=True, scalar_first=True), shift])
         return self._noisy(source, random), self._noisy(reference, random), pose.astype(np.float32)
 
     def stack(self, samples: list[Pair]) -> list[torch.Tensor]:
-        return list(default_collate(samples))
+        return [torch.from_numpy(np.stack(parts)) for parts in zip(*samples, strict=True)]
 
     def _whole_clouds(self, shape: np.ndarray, random: np.random.Generator) -> list[np.ndarray]:
         samplings, available = shape.shape[:2]
         count = min(self.whole_points, available)
         enough_for_two = samplings > 1 or available >= 2 * self.whole_points
         if self.sampling == "once" or (self.sampling == "auto" and not enough_for_two):
-            clouds = [shape[0][random.choice(available, count, replace=False)]] * 2
+            clouds = [resampled(shape[0], count, random)] * 2
         elif samplings > 1:
-            chosen = random.choice(samplings, 2, replace=False)
-            clouds = [shape[number][random.choice(available, count, replace=False)] for number in chosen]
+            clouds = [resampled(shape[number], count, random) for number in random.permutation(samplings)[:2]]
         else:
-            clouds = np.array_split(shape[0][random.choice(available, min(2 * count, available), replace=False)], 2)
+            clouds = np.array_split(resampled(shape[0], min(2 * count, available), random), 2)
         if not all(np.isfinite(cloud).all() for cloud in clouds):
-            raise ValueError("some coordinates are not finite")
+            raise UserError("some coordinates are not finite")
         return [cloud.astype(np.float64) for cloud in clouds]
 
     def _crop(self, cloud: np.ndarray, depth: np.ndarray) -> np.ndarray:
         count = max(round(self._keep * len(cloud)), 1)
-        return cloud[depth <= np.partition(depth, count - 1)[count - 1]]
+        return cloud.take(depth.argpartition(count - 1)[:count], axis=0)
 
     def _noisy(self, cloud: np.ndarray, random: np.random.Generator) -> np.ndarray:
         noise = self.noise * random.normal(size=(self._points, 3)).clip(-NOISE_CLIP, NOISE_CLIP)
@@ -114,4 +114,4 @@ class FixedPairs(Derived):
 
 def resampled(cloud: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
     """`count` points in a random order. Points repeat only if there are too few."""
-    return cloud[np.resize(random.choice(len(cloud), min(count, len(cloud)), replace=False), count)]
+    return cloud.take(np.resize(random.choice(len(cloud), min(count, len(cloud)), replace=False), count), axis=0)
