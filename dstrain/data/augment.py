@@ -1,4 +1,4 @@
-"""Augmentation: its settings, the choices drawn for each sample, and their use on a whole batch.
+"""Augmentation: the choices drawn for each sample, and their use on a whole batch.
 
 Workers cut each image to size and draw what else is to happen to it. The device then does that for the batch.
 """
@@ -6,16 +6,19 @@ Workers cut each image to size and draw what else is to happen to it. The device
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
+from dstrain.data import hue_blur, pixel_ops
+from dstrain.data.augment_settings import Augment, Jitter, RandAugment
 from dstrain.data.crop import Box, Size, random_box
 from dstrain.data.order import Draws
-from dstrain.data.pixel_ops import OPS, Op, interleave
+from dstrain.data.pixel_ops import Op, interleave
 
+OPS: dict[str, Op] = pixel_ops.OPS | {"hue": hue_blur.hue, "blur": hue_blur.blur}
+JITTERS = ("brightness", "contrast", "saturation", "hue")
 ERASE_AREA = (0.02, 1 / 3)
 ERASE_ASPECT = (0.3, 1 / 0.3)
 ONE_BY_ONE_VALUES = 2**14  # a CPU is faster on such images singly, as they then stay in its cache
@@ -31,40 +34,6 @@ RAND_AUGMENT: dict[str, Callable[[float, int], float]] = {
     **dict.fromkeys(("shear_x", "shear_y"), lambda level, sign: 0.3 * level * sign),
     **dict.fromkeys(("translate_x", "translate_y"), lambda level, sign: 0.45 * level * sign),
 }
-
-
-def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
-    if bounds[0] > bounds[1]:
-        raise ValueError("the lower bound comes first")
-    return bounds
-
-
-Probability = Annotated[float, Field(ge=0, le=1)]
-Share = Annotated[float, Field(gt=0, le=1)]
-
-
-class RandAugment(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    ops: NonNegativeInt = Field(2, description="Operations drawn per image; each is applied with probability 0.5.")
-    magnitude: float = Field(9, ge=0, le=10, description="Their strength, on a scale of 10.")
-    magnitude_std: NonNegativeFloat = Field(0.5, description="The standard deviation of that strength.")
-
-
-class Augment(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    crop_scale: Annotated[tuple[Share, Share], AfterValidator(_rising)] | None = Field(
-        None, description="Bounds on a random crop's share of the image's area. Without them the centre is cut out."
-    )
-    crop_ratio: Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_rising)] = Field(
-        (3 / 4, 4 / 3), description="Bounds on that crop's width over height."
-    )
-    pad_crop: NonNegativeInt = Field(0, description="Black pixels added on each side before a crop to the same size.")
-    flip: Probability = Field(0, description="The probability of a horizontal flip.")
-    rand_augment: RandAugment | None = Field(None, description="RandAugment's settings.")
-    color_jitter: NonNegativeFloat = Field(0, description="Brightness, contrast and saturation change by 1 ± this.")
-    erase: Probability = Field(0, description="The probability that a box is filled with noise.")
 
 
 class Step(NamedTuple):
@@ -89,18 +58,37 @@ class View(NamedTuple):
 def draw_steps(augment: Augment, draws: Draws) -> list[Step]:
     steps = [Step(0, "flip", 0)] if draws.chance(augment.flip) else []
     stage = 1
-    if settings := augment.rand_augment:
-        for _ in range(settings.ops):
-            op = list(RAND_AUGMENT)[draws.below(len(RAND_AUGMENT))]
-            if draws.chance(0.5):
-                level = min(max(draws.normal(settings.magnitude, settings.magnitude_std) / 10, 0), 1)
-                steps.append(Step(stage, op, RAND_AUGMENT[op](level, 1 if draws.chance(0.5) else -1)))
-            stage += 1
-    if spread := augment.color_jitter:
-        for op in sorted(("brightness", "contrast", "saturation"), key=lambda _: draws.uniform()):
-            steps.append(Step(stage, op, draws.uniform(max(1 - spread, 0), 1 + spread)))
-            stage += 1
+    if augment.rand_augment:
+        steps += _draw_rand_augment(augment.rand_augment, stage, draws)
+        stage += augment.rand_augment.ops
+    if augment.rotate:
+        steps.append(Step(stage, "rotate", draws.uniform(-augment.rotate, augment.rotate)))
+    if augment.color_jitter:
+        steps += _draw_jitter(augment.color_jitter, stage + 1, draws)
+    stage += 1 + len(JITTERS)
+    if draws.chance(augment.grey):
+        steps.append(Step(stage, "saturation", 0))
+    if augment.blur and draws.chance(augment.blur.probability):
+        steps.append(Step(stage + 1, "blur", draws.uniform(*augment.blur.sigma)))
     return steps
+
+
+def _draw_rand_augment(settings: RandAugment, first_stage: int, draws: Draws) -> Iterator[Step]:
+    for stage in range(first_stage, first_stage + settings.ops):
+        op = list(RAND_AUGMENT)[draws.below(len(RAND_AUGMENT))]
+        if draws.chance(0.5):
+            level = min(max(draws.normal(settings.magnitude, settings.magnitude_std) / 10, 0), 1)
+            yield Step(stage, op, RAND_AUGMENT[op](level, 1 if draws.chance(0.5) else -1))
+
+
+def _draw_jitter(jitter: Jitter, first_stage: int, draws: Draws) -> Iterator[Step]:
+    if jitter.probability < 1 and not draws.chance(jitter.probability):
+        return
+    spreads = {op: spread for op in JITTERS if (spread := getattr(jitter, op))}
+    for stage, op in enumerate(sorted(spreads, key=lambda _: draws.uniform()), first_stage):
+        spread = spreads[op]
+        bounds = (-spread, spread) if op == "hue" else (max(1 - spread, 0), 1 + spread)
+        yield Step(stage, op, draws.uniform(*bounds))
 
 
 def draw_erasure(augment: Augment, size: Size, draws: Draws) -> Erasure | None:

@@ -13,7 +13,8 @@ from pydantic import PositiveFloat, PositiveInt
 from xxhash import xxh3_64
 
 from dstrain.data import crop
-from dstrain.data.augment import Augment, Share, View, ViewBatch, draw_erasure, draw_steps
+from dstrain.data.augment import View, ViewBatch, draw_erasure, draw_steps
+from dstrain.data.augment_settings import Augment, Share
 from dstrain.data.cache import PixelCache, cache_budget
 from dstrain.data.order import Draws
 from dstrain.data.source import Source

@@ -4,10 +4,11 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from dstrain.data.order import Draws, shuffled
@@ -67,10 +68,13 @@ class _Job(NamedTuple):
     positions: range
     shuffle: bool = False
     side: int | None = None
+    indices: list[int] | None = None
 
 
 def _read(source: Source, seed: int, job: _Job) -> HostBatch:
-    indices = shuffled(job.positions, len(source), seed, int(job.epoch)) if job.shuffle else job.positions
+    indices = job.indices or (
+        shuffled(job.positions, len(source), seed, int(job.epoch)) if job.shuffle else job.positions
+    )
     picks = [(index, Draws(seed, job.epoch, at)) for index, at in zip(indices, job.positions, strict=True)]
     return read_batch(source, picks, replace=job.epoch != "eval", side=job.side)
 
@@ -96,10 +100,10 @@ class _Loader:
 
 
 class _MicroBatches(Sequence[Any]):
-    """Moves and finishes a micro-batch each time it is asked for, so that the device holds only the one in use."""
+    """Moves and finishes a micro-batch when it is asked for, so that the device holds only the one in use."""
 
     def __init__(self, makers: list[Callable[[], Any]]) -> None:
-        self._makers = makers
+        self._makers = [cache(makers[0])] if len(makers) == 1 else makers
 
     def __len__(self) -> int:
         return len(self._makers)
@@ -138,10 +142,12 @@ class TrainLoader(_Loader):
         self._layout, self._shuffle, self._image_size = layout, shuffle, image_size
         super().__init__(source, seed, device, num_workers, local_ranks)
 
-    def updates(self, start: int, stop: int) -> Iterator[Update]:
-        """Updates `start` to `stop - 1`, counted from 0 across epochs."""
+    def updates(self, start: int, stop: int, order: np.ndarray | None = None) -> Iterator[Update]:
+        """Updates `start` to `stop - 1`, counted from 0 across epochs. `order` names the sample at each position."""
+        if order is not None and len(order) < (needed := self.steps_per_epoch * self._layout.global_batch_size):
+            raise UserError(f"task: epoch_order() gave {len(order)} samples, but an epoch has {needed}.")
         accumulation = self._layout.accumulation
-        jobs = (job for update in range(start, stop) for job in self._jobs(update))
+        jobs = (job for update in range(start, stop) for job in self._jobs(update, order))
         results = self._pool.map(jobs, spare=accumulation + 1)
         while pairs := list(islice(results, accumulation)):
             hosts = [host for host, _ in pairs]
@@ -151,14 +157,16 @@ class TrainLoader(_Loader):
             ]
             yield Update(_MicroBatches(makers), [line for host in hosts for line in host.unreadable])
 
-    def _jobs(self, update: int) -> Iterator[_Job]:
+    def _jobs(self, update: int, order: np.ndarray | None) -> Iterator[_Job]:
         layout = self._layout
         epoch, step = divmod(update, self.steps_per_epoch)
         share = layout.global_batch_size // layout.world_size
         first = step * layout.global_batch_size + layout.rank * share
         side = self._image_size(update) if self._image_size else None
         for start in range(first, first + share, layout.micro_batch_size):
-            yield _Job(epoch, range(start, start + layout.micro_batch_size), self._shuffle, side)
+            stop = start + layout.micro_batch_size
+            indices = None if order is None else order[start:stop].tolist()
+            yield _Job(epoch, range(start, stop), self._shuffle, side, indices)
 
 
 class EvalLoader(_Loader):

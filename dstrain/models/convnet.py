@@ -12,7 +12,7 @@ class ConvBlock(nn.Sequential):
 
 
 class ConvNet(nn.Module):
-    """One 3×3 convolution per width. The map is halved wherever the width grows."""
+    """One 3×3 convolution per width. The map is halved wherever the width grows. With no classes it gives features."""
 
     def __init__(
         self, num_classes: int = 10, in_chans: int = 3, widths: Sequence[int] = (32, 32, 64, 64), dropout: float = 0.0
@@ -22,7 +22,8 @@ class ConvNet(nn.Module):
         for inputs, outputs in pairwise(widths):
             self.blocks.append(ConvBlock(inputs, outputs, 2 if outputs > inputs else 1))
         self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(widths[-1], num_classes)
+        self.head = nn.Linear(widths[-1], num_classes) if num_classes else nn.Identity()
+        self.pretrained_cfg = {"classifier": "head"}
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.dropout(self.blocks(images).mean(dim=(2, 3))))

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from dstrain.config.schema import Config
-from dstrain.data.loader import BatchLayout, EvalLoader, TrainLoader
+from dstrain.data.loader import BatchLayout, EvalLoader, TrainLoader, Update
 from dstrain.ops import ranks
 
 
@@ -36,6 +38,16 @@ class Loaders:
         self.val = None if val_set is None else validation_loader(config, val_set, device, size)
         self._calibration_updates = math.ceil((solver.precise_bn_samples or 0) / batches.global_batch_size)
         self.calibration = TrainLoader(train_set, batches, **common) if self._calibration_updates else None
+        self._stream: Iterator[Update] | None = None
+
+    def rest_of_epoch(self, step: int, order: np.ndarray | None) -> Iterator[Update]:
+        """The updates from `step` on. Unless the task gives the order, workers read on into the next epoch."""
+        stop = min((step // self.steps_per_epoch + 1) * self.steps_per_epoch, self.total_steps)
+        if order is not None:
+            self._stream = None
+            return self.train.updates(step, stop, order)
+        self._stream = self._stream or self.train.updates(step, self.total_steps)
+        return islice(self._stream, stop - step)
 
     def calibration_batches(self, step: int) -> Iterator[Any]:
         """Training batches at the full image size, for precise BatchNorm statistics."""

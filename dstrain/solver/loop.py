@@ -39,26 +39,32 @@ class Loop:
 
     def run(self) -> bool:
         """Train to the end and return True, or to a signal and return False. Either way the run is saved."""
-        progress = self.progress
         try:
             self._evaluate_and_save_if_due()  # a signal may have cut an evaluation short
-            for update in self.reporter.timed(self.loaders.train.updates(progress.step, self.loaders.total_steps)):
-                step = Step(progress.step, progress.step // self.loaders.steps_per_epoch, self.config.seed)
-                if step.index % self.loaders.steps_per_epoch == 0:
-                    self.trainer.begin_epoch(step)
-                self._look_at(update, step)
-                factors = {part: schedule.factor(step.index) for part, schedule in self.schedules.items()}
-                outcome = self.trainer.update(update.micro_batches, step, factors)
-                progress.step += 1
-                stop = self._account_for(update, outcome, factors[MAIN])
-                if stop and progress.step < self.loaders.total_steps:
-                    raise StopRequestedError
-                self._evaluate_and_save_if_due()
+            while self.progress.step < self.loaders.total_steps:
+                self._train_rest_of_epoch()
             return True
         except StopRequestedError:
-            self.keeper.save(progress)
+            self.keeper.save(self.progress)
             self.keeper.saver.finish()
             return False
+
+    def _train_rest_of_epoch(self) -> None:
+        progress, seed = self.progress, self.config.seed
+        epoch, done = divmod(progress.step, self.loaders.steps_per_epoch)
+        if not done:
+            self.trainer.begin_epoch(Step(progress.step, epoch, seed))
+        order = self.trainer.task.epoch_order(Step(progress.step, epoch, seed))
+        for update in self.reporter.timed(self.loaders.rest_of_epoch(progress.step, order)):
+            step = Step(progress.step, epoch, seed)
+            self._look_at(update, step)
+            factors = {part: schedule.factor(step.index) for part, schedule in self.schedules.items()}
+            outcome = self.trainer.update(update.micro_batches, step, factors)
+            progress.step += 1
+            stop = self._account_for(update, outcome, factors[MAIN])
+            if stop and progress.step < self.loaders.total_steps:
+                raise StopRequestedError
+            self._evaluate_and_save_if_due()
 
     def _account_for(self, update: Update, outcome: Outcome, factor: float) -> bool:
         """Agree on the update's losses and on what happens next, in one collective. Returns whether to stop."""

@@ -1,0 +1,1 @@
+"""Pre-training a backbone without labels, and judging what it has learned."""

@@ -1,0 +1,67 @@
+"""Any model as a source of features."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import reduce
+from torch import Tensor, nn
+
+from dstrain.errors import UserError
+
+
+def classifier_names(model: nn.Module) -> list[str]:
+    """The layers that give the logits, as timm's models and dstrain's own declare them."""
+    names = (getattr(model, "pretrained_cfg", None) or {}).get("classifier") or []
+    modules = dict(model.named_modules())
+    return [name for name in ([names] if isinstance(names, str) else names) if name in modules]
+
+
+def drop_classifier(model: Any) -> None:
+    if hasattr(model, "reset_classifier"):
+        model.reset_classifier(0)
+        return
+    for name in classifier_names(model):
+        model.set_submodule(name, nn.Identity())
+
+
+def pooled(output: Any) -> Tensor:
+    """A vector for each sample, from vectors, tokens or maps. Of several stages' outputs the last is taken."""
+    output = output[-1] if isinstance(output, list | tuple) and output else output
+    if not isinstance(output, Tensor) or output.ndim < 2:
+        found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise UserError(f"model: a backbone should return vectors, tokens or maps, but gave {found}.")
+    if output.ndim == 2:
+        return output
+    return reduce(output, "n token c -> n c" if output.ndim == 3 else "n c ... -> n c", "mean")
+
+
+@torch.no_grad()
+def feature_width(model: nn.Module, images: Tensor) -> int:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        return pooled(model.eval()(images.to(next(model.parameters(), images).device))).shape[1]
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"the model cannot take its images of shape {list(images.shape[1:])}: {cause}") from None
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def show_edges(model: nn.Module) -> None:
+    """From now on the model gets Sobel's two gradients of each image's grey values."""
+    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    if first is not None and first.in_channels != 2:
+        raise UserError(
+            f"sobel gives 2 channels, but the model takes {first.in_channels}. Set model.params.in_chans to 2."
+        )
+    model.register_forward_pre_hook(lambda _, inputs: sobel(inputs[0]))
+
+
+def sobel(images: Tensor) -> Tensor:
+    grey = F.pad(images.mean(1), (1, 1, 1, 1))
+    across, down = grey[:, :, :-2] - grey[:, :, 2:], grey[:, :-2] - grey[:, 2:]
+    across = across[:, :-2] + 2 * across[:, 1:-1] + across[:, 2:]
+    down = down[:, :, :-2] + 2 * down[:, :, 1:-1] + down[:, :, 2:]
+    return torch.stack([across, down], dim=3).permute(0, 3, 1, 2)

@@ -1,0 +1,116 @@
+"""What the pre-training methods share: the backbone, the views, kNN accuracy and feature extraction."""
+
+import json
+import logging
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from dstrain.config.schema import Count
+from dstrain.data.each_file import each_file
+from dstrain.data.images import ImageSet
+from dstrain.data.order import shuffled
+from dstrain.data.views import UNLABELLED, Chosen, Views, ViewsBatch
+from dstrain.errors import UserError
+from dstrain.ops.class_token import skip_unread_tokens
+from dstrain.tasks.base import MAIN, Task
+from dstrain.tasks.self_supervised.backbone import drop_classifier, feature_width, pooled
+from dstrain.tasks.self_supervised.features import extract, sweep_features
+from dstrain.tasks.self_supervised.knn import KnnSettings, Voters, places
+from dstrain.tasks.self_supervised.losses import unit
+from dstrain.tasks.services import Phase, Prediction
+
+DEFAULT_KNN = KnnSettings()
+
+log = logging.getLogger(__name__)
+
+
+class Pretraining(Task):
+    """`model` is the backbone alone. A method adds its layers and its state in `set_up`."""
+
+    best_metric = "knn_top1"
+    phases: ClassVar[dict[str, Phase]] = {"extract": Phase(extract)}
+    views = 1
+    trained = ("model", "neck", "head")
+
+    def __init__(self, model: nn.Module, knn: KnnSettings) -> None:
+        super().__init__(model)
+        drop_classifier(model)
+        skip_unread_tokens(model)
+        self.knn = knn
+        self._voters: Voters | None = None
+        self._training_set_is_labelled = False
+
+    def set_up(self, samples: int) -> None:
+        """Called once the size of the training set and the backbone's `width` are known."""
+        raise NotImplementedError
+
+    def training_data(self, dataset: Any) -> Views:
+        if isinstance(dataset, ImageSet) and not dataset.augment:
+            log.warning("dataloader.train has no augment, without which self-supervised training learns little.")
+        self._training_set_is_labelled = self._look_at(dataset)
+        self.set_up(len(dataset))
+        return Views(dataset, self.views)
+
+    def validation_data(self, dataset: Any) -> Views:
+        if not self._look_at(dataset):
+            raise UserError("kNN accuracy needs labelled images, such as an image_folder.")
+        return Views.plain(dataset)
+
+    def _look_at(self, dataset: Any) -> bool:
+        """Learn the backbone's width, and return whether the samples have labels."""
+        example = Views.plain(dataset).example()
+        self.width = feature_width(self.model, example.images)
+        return int(example.labels) != UNLABELLED
+
+    def parts(self) -> dict[str, nn.Module]:
+        return {MAIN: nn.ModuleDict({name: child for name, child in self.named_children() if name in self.trained})}
+
+    def features(self, images: Tensor) -> Tensor:
+        return pooled(self.model(images))
+
+    def before_evaluation(self) -> None:
+        """Without training labels, each validation image is judged by the other validation images."""
+        own = self._training_set_is_labelled
+        views: Any = Views.plain(self.solver.train_set if own else self.solver.val_set)
+        if self.knn.samples and self.knn.samples < len(views):
+            views = Chosen(views, sorted(shuffled(range(self.knn.samples), len(views), seed=0, epoch=0)))
+        found = sweep_features(self.solver, lambda images: unit(self.features(images)), views, self.width)
+        features, labels, indices = found.of_all_ranks()
+        known = labels >= 0  # a user's set may be labelled in part
+        self._voters = Voters(features[known], labels[known], None if own else indices[known])
+
+    def evaluate(self, batch: ViewsBatch) -> dict[str, Tensor | float]:
+        features = unit(self.features(batch.images))
+        if self._voters is None:
+            return {}  # only BatchNorm's statistics are wanted
+        if (batch.labels < 0).any():
+            raise UserError(f"dataloader.val: kNN accuracy needs labels from 0, but got {int(batch.labels.min())}.")
+        ahead = places(features, batch.labels, batch.indices, self._voters, self.knn)
+        return {"count": len(ahead), "knn_top1": (ahead < 1).sum(), "knn_top5": (ahead < 5).sum()}
+
+    def summarise(self, sums: dict[str, float]) -> dict[str, float]:
+        self._voters = None
+        return super().summarise(sums)
+
+    def predict(self, request: Prediction, batch_size: Count = 16) -> Iterator[str]:
+        """One JSON line for each image, with its features."""
+        inputs = request.trained_on
+        options: Any = {"grey": inputs.channels == 1, "batch_size": batch_size, "device": request.device}
+        for name, features in each_file(self.features, request.inputs, inputs.preprocessing, **options):
+            short = [float(f"{value:.7g}") for value in features.tolist()]
+            yield json.dumps({"file": name, "features": short}, ensure_ascii=False)
+
+    def preview(self, batch: ViewsBatch) -> dict[str, Tensor]:
+        if batch.images.ndim != 4 or batch.images.shape[1] not in (1, 3):
+            return {}
+        views = torch.stack([view[:8] for view in batch.images.chunk(self.views)]).float()
+        images = rearrange(views, "view n c h w -> (n view) c h w")
+        return {"views": (images - images.min()) / (images.max() - images.min()).clamp(min=1e-6)}
+
+    def probe(self, batch: ViewsBatch) -> int:
+        self.features(batch.images[:1].repeat_interleave(self.views, dim=0))
+        return 1

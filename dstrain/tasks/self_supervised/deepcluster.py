@@ -1,0 +1,76 @@
+"""DeepCluster: before each epoch the images are clustered, and the clusters are that epoch's labels."""
+
+import logging
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dstrain.config.schema import Count
+from dstrain.data.views import Views, ViewsBatch
+from dstrain.errors import UserError
+from dstrain.ops import ranks
+from dstrain.ops.clustering import NO_CLUSTER, cluster_sizes, kmeans, whiten_
+from dstrain.ops.gather import scatter_to_all
+from dstrain.tasks.base import Loss, Step, WholeWeights
+from dstrain.tasks.self_supervised.backbone import show_edges
+from dstrain.tasks.self_supervised.base import DEFAULT_KNN, Pretraining
+from dstrain.tasks.self_supervised.features import sweep_features
+from dstrain.tasks.self_supervised.knn import KnnSettings
+from dstrain.tasks.self_supervised.necks import cluster_head
+
+log = logging.getLogger(__name__)
+
+
+class DeepCluster(Pretraining):
+    labels: Tensor
+
+    def __init__(
+        self,
+        model: nn.Module,
+        clusters: Count = 10_000,
+        pca_dimensions: Count = 256,
+        kmeans_iterations: Count = 20,
+        sobel: bool = False,
+        knn: KnnSettings = DEFAULT_KNN,
+    ) -> None:
+        super().__init__(model, knn)
+        self.clusters, self.pca_dimensions, self.kmeans_iterations = clusters, pca_dimensions, kmeans_iterations
+        if sobel:
+            show_edges(model)
+
+    def set_up(self, samples: int) -> None:
+        if not 2 <= self.clusters <= samples:
+            raise UserError(f"task.params.clusters is {self.clusters}, but {samples} samples allow 2 to {samples}.")
+        self.head = cluster_head(self.width, self.clusters)
+        self.register_buffer("labels", torch.full((samples,), NO_CLUSTER))
+
+    def before_epoch(self, step: Step, weights: WholeWeights) -> None:
+        solver = self.solver
+        features, _, indices = sweep_features(solver, self.features, Views.plain(solver.train_set), self.width)
+        points = whiten_(features, self.pca_dimensions)
+        labels = kmeans(points, self.clusters, self.kmeans_iterations, step.random(), spread=True, tick=solver.tick)
+        # A signal can stop the lines above. Nothing has changed until here, so the run then resumes with them.
+        scatter_to_all(self.labels, indices, labels - NO_CLUSTER).add_(NO_CLUSTER)
+        fresh = cluster_head(self.width, self.clusters).requires_grad_(False)
+        pairs = zip(self.head.parameters(), fresh.parameters(), strict=True)
+        solver.set_weights({parameter: ranks.broadcast(values) for parameter, values in pairs}, forget=True)
+        sizes = cluster_sizes(self.labels, self.clusters)
+        log.info(f"Clustered for epoch {step.epoch + 1}: {int(sizes.min())} to {int(sizes.max())} images in a cluster.")
+
+    def epoch_order(self, step: Step) -> np.ndarray:
+        return equally_frequent(self.labels.cpu().numpy(), np.random.default_rng([step.seed, step.epoch, 1]))
+
+    def loss(self, batch: ViewsBatch, step: Step) -> Loss:
+        logits = self.head(self.features(batch.images)).float()
+        return Loss(F.cross_entropy(logits, self.labels[batch.indices], reduction="sum", ignore_index=NO_CLUSTER))
+
+
+def equally_frequent(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """As many samples as there are labels, with each cluster alike often. Small clusters repeat their members."""
+    members = np.argsort(labels, kind="stable")[np.count_nonzero(labels == NO_CLUSTER) :]
+    clusters = np.split(members, np.flatnonzero(np.diff(labels[members])) + 1)
+    each = len(labels) // len(clusters) + 1
+    drawn = np.concatenate([random.choice(own, each, replace=len(own) < each) for own in clusters])
+    return random.permutation(drawn)[: len(labels)]

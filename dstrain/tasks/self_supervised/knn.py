@@ -1,0 +1,40 @@
+"""Classification by a weighted vote of the nearest labelled images."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dstrain.config.schema import Count, Positive, Section
+from dstrain.tasks.self_supervised.losses import in_fp32
+
+
+class KnnSettings(Section):
+    neighbours: Count = 20
+    temperature: Positive = 0.07
+    samples: Count | None = 65_536
+    """At most this many labelled images vote, always the same ones."""
+
+
+@dataclass(frozen=True)
+class Voters:
+    features: Tensor
+    """Of unit length."""
+    labels: Tensor
+    indices: Tensor | None = None
+    """Given if they are the judged images themselves, of which none may vote for itself."""
+
+
+@in_fp32
+def places(features: Tensor, labels: Tensor, indices: Tensor, voters: Voters, settings: KnnSettings) -> Tensor:
+    """How many classes come before each image's own. A tie goes to the lower class; no vote means infinity."""
+    cosines = features @ voters.features.T
+    if voters.indices is not None:
+        cosines.masked_fill_(indices[:, None] == voters.indices, -torch.inf)
+    closest, rows = cosines.topk(min(settings.neighbours, cosines.shape[1]))
+    weights, choices = (closest / settings.temperature).softmax(1), voters.labels[rows]
+    classes = torch.arange(int(max(voters.labels.max(), labels.max())) + 1, device=labels.device)
+    votes = weights.new_zeros(len(features), len(classes)).scatter_add_(1, choices, weights)
+    own = votes.gather(1, labels[:, None])
+    ahead = (votes > own) | ((votes == own) & (classes < labels[:, None]))
+    return ahead.sum(1).where(own[:, 0] > 0, torch.inf)

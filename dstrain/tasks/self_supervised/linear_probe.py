@@ -1,0 +1,65 @@
+"""One linear layer on a frozen backbone."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from dstrain.config.schema import Count
+from dstrain.data.views import Views
+from dstrain.errors import UserError
+from dstrain.ops.class_token import skip_unread_tokens
+from dstrain.tasks.classification import Classification
+from dstrain.tasks.self_supervised.backbone import classifier_names, feature_width, pooled, show_edges
+from dstrain.tasks.services import Prediction
+
+
+class PooledLinear(nn.Linear):
+    def forward(self, output: Any) -> Tensor:
+        return super().forward(pooled(output))
+
+
+class LinearProbe(Classification):
+    """It trains the model's own classifier. A backbone that declares none is given one, as `linear_probe`."""
+
+    def __init__(self, model: nn.Module, num_classes: Count | None = None, sobel: bool = False) -> None:
+        super().__init__(model.requires_grad_(False))
+        skip_unread_tokens(model)
+        self.num_classes, self._names = num_classes, classifier_names(model)
+        for name in self._names:
+            model.get_submodule(name).requires_grad_(True)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            self._names = []  # as with num_classes: 0
+        if sobel:
+            show_edges(model)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        """The backbone's BatchNorm and dropout stay as in evaluation."""
+        super().train(mode).model.eval()
+        return self
+
+    def training_data(self, dataset: Any) -> Any:
+        classes = getattr(dataset, "classes", None)
+        if classes is not None and not len(classes):
+            raise UserError("a linear probe needs labelled images, such as an image_folder.")
+        if not self._names:
+            if not (count := self.num_classes or (classes is not None and len(classes))):
+                raise UserError("the data set has no `classes`, so task.params.num_classes is required.")
+            self._attach(PooledLinear(feature_width(self.model, Views.plain(dataset).example().images), count))
+        return dataset
+
+    def validation_data(self, dataset: Any) -> Any:
+        return self.training_data(dataset)
+
+    def predict(self, request: Prediction, top: Count = 5, batch_size: Count = 16) -> Iterator[str]:
+        if not self._names:
+            raise UserError("This probe's layer was sized by the data. Give its config.yaml, and --load_path RUN.")
+        return super().predict(request, top, batch_size)
+
+    def _attach(self, head: nn.Module) -> None:
+        """As a child of the backbone, whose weights so keep the names that they have in the pre-trained file."""
+        self._names = ["linear_probe"]
+        self.model.add_module("linear_probe", head)
+        if type(self.model).forward is not nn.Sequential.forward:  # which calls its new child by itself
+            self.model.register_forward_hook(lambda _module, _inputs, output: head(output))

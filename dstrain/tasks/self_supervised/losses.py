@@ -1,0 +1,77 @@
+"""The contrastive losses, one value for each sample. They take fp32 unit vectors, and compute in fp32."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Up to this many bank rows for each negative, a CPU multiplies with all rows sooner than it picks some.
+_DENSE_ROWS = 8
+_CACHED_VALUES = 2**19
+
+
+def in_fp32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """In bf16 a cosine over a temperature of 0.07 would be wrong by up to 0.03."""
+
+    @wraps(function)
+    def precisely(first: Tensor, *others: Any) -> Tensor:
+        with torch.autocast(first.device.type, enabled=False):
+            return function(first, *others)
+
+    return precisely
+
+
+def unit(vectors: Tensor) -> Tensor:
+    return F.normalize(vectors.float(), dim=1)
+
+
+def _against(positive: Tensor, negatives: Tensor) -> Tensor:
+    """The cross-entropy of the positive's logit, given the log-sum-exp of the others."""
+    return torch.logaddexp(positive, negatives) - positive
+
+
+@in_fp32
+def queue_loss(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float) -> Tensor:
+    """Each query against its own key and the whole queue."""
+    scaled = queries / temperature
+    return _against((scaled * keys).sum(1), (scaled @ queue.T).logsumexp(1))
+
+
+@in_fp32
+def pair_loss(embeddings: Tensor, temperature: float) -> Tensor:
+    """Rows 2i and 2i + 1 are two views of sample i. Each is set against all other rows, and the two are averaged."""
+    logits = (embeddings / temperature) @ embeddings.T
+    logits.diagonal().fill_(-torch.inf)
+    partners = torch.arange(len(embeddings), device=embeddings.device) ^ 1
+    return F.cross_entropy(logits, partners, reduction="none").view(-1, 2).mean(1)
+
+
+@in_fp32
+def bank_loss(queries: Tensor, indices: Tensor, negatives: Tensor, bank: Tensor, temperature: float) -> Tensor:
+    """Each query against the bank's row at its index, and the rows that its line of `negatives` names."""
+    scaled = queries / temperature
+    if bank.is_cpu and len(bank) > _DENSE_ROWS * negatives.shape[1]:
+        others = _streamed_logsumexp(scaled, negatives, bank)
+    else:
+        others = (scaled @ bank.T).gather(1, negatives).logsumexp(1)
+    return _against((scaled * bank[indices]).sum(1), others)
+
+
+def _streamed_logsumexp(queries: Tensor, negatives: Tensor, bank: Tensor) -> Tensor:
+    """The gradient is the softmax's mean of the rows, so both come from one look at rows that fit the cache."""
+    length = max(_CACHED_VALUES // bank.shape[1], 1)
+    starts, values, gradients = torch.arange(length), [], []
+    for query, own in zip(queries.detach(), negatives, strict=True):
+        totals, means = [], []
+        for piece in own.split(length):
+            # Bags of one row each: unlike indexing, this kernel prefetches.
+            rows = F.embedding_bag(piece, bank, starts[: len(piece)], mode="sum")
+            logits = rows @ query
+            totals.append(logits.logsumexp(0))
+            means.append(logits.softmax(0) @ rows)
+        values.append(torch.stack(totals).logsumexp(0))
+        gradients.append(torch.stack(totals).softmax(0) @ torch.stack(means))
+    return torch.stack(values) + ((queries - queries.detach()) * torch.stack(gradients)).sum(1)

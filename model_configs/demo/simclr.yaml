@@ -1,0 +1,2 @@
+base: ../self_supervised/common/digits.yaml
+task: {target: simclr, params: {hidden: 128}}

@@ -1,0 +1,2 @@
+base: ../common/fashion_mnist.yaml
+task: {target: moco, params: {version: 2, queue_size: 2048, momentum: 0.95, hidden: 256, bn_groups: 4}}

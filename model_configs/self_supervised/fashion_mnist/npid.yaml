@@ -1,0 +1,2 @@
+base: ../common/fashion_mnist.yaml
+task: {target: npid, params: {negatives: 2048}}
