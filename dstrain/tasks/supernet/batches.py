@@ -1,0 +1,137 @@
+"""The calibration and validation batches, decoded once for all subnets."""
+
+import copy
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from dstrain.data.images import ImageSet
+from dstrain.data.loader import EvalLoader, auto_workers
+from dstrain.data.order import Draws, shuffled
+from dstrain.data.reading import source_of
+from dstrain.data.source import Derived
+from dstrain.data.transfer import HostBatch, concrete, map_tensors
+from dstrain.errors import EvaluationError, UserError
+from dstrain.ops import ranks
+from dstrain.tasks.services import Services
+from dstrain.tasks.supernet.settings import Calibration
+
+log = logging.getLogger(__name__)
+
+
+class _Selection(Derived):
+    """Some samples of a source. Its batches are left unfinished: as bytes, images take a quarter of the memory."""
+
+    def __init__(self, base: Any, indices: Sequence[int]) -> None:
+        super().__init__(base)
+        self.indices = indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def sample(self, index: int, draws: Draws, side: int | None = None) -> Any:
+        return self.base.sample(self.indices[index], Draws("selected", self.indices[index]), side)
+
+    def stack(self, samples: list[Any]) -> Any:
+        return self.base.stack(samples)
+
+    def name(self, index: int) -> str:
+        return super().name(self.indices[index])
+
+
+class HeldBatches:
+    """The same batches, any number of times. The first `memory` bytes of them stay in the host's memory."""
+
+    def __init__(
+        self, solver: Services, split: str, dataset: Any, indices: Sequence[int], batch_size: int, memory: int
+    ) -> None:
+        self.free, self._solver, self._split = memory, solver, split
+        self._dataset, self._source = dataset, source_of(dataset)
+        self._indices, self._batch_size = indices, batch_size
+        self._held: list[HostBatch] = []
+        self._unreadable: set[str] = set()
+
+    def facts(self) -> dict[str, Any]:
+        """What tells whether results from these batches still hold."""
+        prepared = asdict(self._dataset.preprocessing) if isinstance(self._dataset, ImageSet) else None
+        given = getattr(self._solver.config.dataloader, self._split).model_dump(mode="json")
+        return self._source.fingerprint() | {"given": given, "used": len(self._indices), "preprocessing": prepared}
+
+    def __iter__(self) -> Iterator[Any]:
+        """Every rank gets equally many. One in which nothing could be read is None."""
+        device = concrete(self._solver.device)
+        for host in self._on_host():
+            self._solver.tick()
+            yield self._source.finish(host.to(device)) if host.counts else None
+
+    def _on_host(self) -> Iterator[HostBatch]:
+        yield from self._held
+        if not (rest := self._indices[len(self._held) * self._batch_size :]):
+            return
+        workers, local_ranks = self._solver.config.dataloader.num_workers, ranks.local_ranks()
+        loader = EvalLoader(
+            _Selection(self._source, rest),
+            rank=0,
+            world_size=1,
+            batch_size=self._batch_size,
+            device=torch.device("cpu"),
+            num_workers=auto_workers(self._source, self._solver.device, local_ranks) if workers == "auto" else workers,
+            local_ranks=local_ranks,
+        )
+        with closing(loader):
+            for item in loader:
+                self._note_unreadable(item.unreadable)
+                host = HostBatch(item.batch, item.unreadable, item.counts)
+                if (size := _bytes_in(item.batch)) < self.free:
+                    self._held.append(host)
+                self.free = max(self.free - size, 0)
+                yield host
+
+    def _note_unreadable(self, lines: list[str]) -> None:
+        for line in set(lines) - self._unreadable:
+            log.warning(f"Unreadable sample of dataloader.{self._split}, left out: {line}")
+        self._unreadable.update(lines)
+        share = self._solver.config.dataloader.max_unreadable_share
+        if len(self._unreadable) > min(share * len(self._indices), len(self._indices) - 1):
+            raise EvaluationError(
+                f"dataloader.{self._split}: {len(self._unreadable)} of {len(self._indices)} samples are unreadable, "
+                f"more than dataloader.max_unreadable_share ({share}) allows. One is {min(self._unreadable)}"
+            )
+
+
+def calibration_batches(solver: Services, settings: Calibration, memory: int) -> HeldBatches:
+    """A seeded choice of training images in whole batches, prepared as validation images are."""
+    if (dataset := solver.train_set) is None:
+        raise UserError("dataloader.train: is required for calibration, unless task.params.calibration.samples is 0.")
+    dataset = _uncached(dataset)
+    if isinstance(dataset, ImageSet):
+        dataset.augment = None
+        if isinstance(solver.val_set, ImageSet):
+            dataset.preprocessing = solver.val_set.preprocessing
+    count = min(settings.samples, len(dataset))
+    size = min(settings.batch_size, count)
+    indices = shuffled(range(count // size * size), len(dataset), solver.seed, 0)
+    return HeldBatches(solver, "train", dataset, indices, size, memory)
+
+
+def validation_batches(solver: Services, batch_size: int, memory: int) -> HeldBatches:
+    dataset, size = _uncached(solver.val_set), solver.config.dataloader.eval_batch_size or batch_size
+    return HeldBatches(solver, "val", dataset, range(len(dataset)), size, memory)
+
+
+def _uncached(dataset: Any) -> Any:
+    """A copy that starts no cache of whole images beside the batches."""
+    if isinstance(dataset, ImageSet):
+        dataset = copy.copy(dataset)
+        dataset.cache = False
+    return dataset
+
+
+def _bytes_in(batch: Any) -> int:
+    sizes: list[int] = []
+    map_tensors(lambda tensor: sizes.append(tensor.nbytes), batch)
+    return sum(sizes)

@@ -1,0 +1,117 @@
+"""BigNAS (Yu et al., ECCV 2020): the task, and its six phases."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any, ClassVar, Literal
+
+from pydantic import ByteSize
+from torch import Tensor, nn
+
+from dstrain.config.schema import Fraction, NonNegative
+from dstrain.errors import UserError
+from dstrain.models.supernet.design import Design
+from dstrain.models.supernet.elastic import Supernet
+from dstrain.models.supernet.naming import find
+from dstrain.tasks.base import Loss, Pass, Step
+from dstrain.tasks.classification import Batch, Classification
+from dstrain.tasks.services import Phase, Prediction
+from dstrain.tasks.supernet.chosen import TUNING, Chosen, recorded
+from dstrain.tasks.supernet.group import Group
+from dstrain.tasks.supernet.judge import Judge, scores_of
+from dstrain.tasks.supernet.ranking import sample_accuracy
+from dstrain.tasks.supernet.sampling import require_reachable, sample_flops
+from dstrain.tasks.supernet.sandwich import distance, subnets_of
+from dstrain.tasks.supernet.settings import Calibration, Export, Sandwich, Search
+
+_ENDS = ("largest", "smallest")
+
+
+class BigNas(Classification):
+    model: Supernet
+    phases: ClassVar[dict[str, Phase]] = {
+        "train_supnet": Phase(),
+        "sample_flops": Phase(lambda task: sample_flops(task.model, task.solver, task.search), needs_weights=False),
+        "sample_accuracy": Phase(lambda task: sample_accuracy(task.model, task.solver, task.judge, task.search)),
+        "evaluate_subnet": Phase(lambda task: task.chosen().evaluate()),
+        "finetune_subnet": Phase(lambda task: task.chosen().begin_tuning(), trains=True),
+        "sample_subnet": Phase(lambda task: task.chosen().export(task.export)),
+    }
+
+    def __init__(
+        self,
+        model: nn.Module,
+        sandwich: Sandwich | None = None,
+        calibration: Calibration | None = None,
+        search: Search | None = None,
+        subnet: Literal["best", "smallest", "middle", "largest"] | dict[str, Any] = "best",
+        export: Export | None = None,
+        data_memory: ByteSize = ByteSize(4 * 2**30),  # noqa: B008
+        label_smoothing: Fraction = 0.0,
+        mixup_alpha: NonNegative = 0.0,
+        cutmix_alpha: NonNegative = 0.0,
+        mix_probability: Fraction = 1.0,
+    ) -> None:
+        if not isinstance(model, Supernet):
+            raise UserError("bignas needs a supernet: set model.target to regnet_supernet or resnet_supernet.")
+        super().__init__(model, label_smoothing, mixup_alpha, cutmix_alpha, mix_probability)
+        self.sandwich, self.calibration = sandwich or Sandwich(), calibration or Calibration()
+        self.search, self.export, self.data_memory = search or Search(), export or Export(), data_memory
+        require_reachable(model, self.search)
+        self.given: Design | None = None
+        if subnet != "best":
+            self.given = find(subnet, model.space) if isinstance(subnet, dict) else model.space.named(subnet)
+        self._tuned: Design | None = None
+        self._evaluated: Group | None = None
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.model, self.solver, self.calibration, self.data_memory)
+
+    def chosen(self) -> Chosen:
+        return Chosen(self.model, self.solver, self.judge, self.given)
+
+    @cached_property
+    def _subnet_of_folder(self) -> Design | None:
+        """A fine-tuning run is known by its folder, so it stays one however it is resumed or evaluated."""
+        return recorded(self.solver.output / TUNING, self.model)
+
+    def before_update(self, micro_batches: Sequence[Any], step: Step) -> None:
+        self._tuned, self._evaluated = self._subnet_of_folder, None
+
+    def passes(self, step: Step) -> list[Pass]:
+        subnets = [("tuned", self._tuned)] if self._tuned else subnets_of(step, self.sandwich, self.model.space)
+        return [Pass(partial(self._subnet_loss, role, design)) for role, design in subnets]
+
+    def _subnet_loss(self, role: str, design: Design, batch: Batch, step: Step) -> Loss:
+        total, logits = self.label_loss(lambda images: self.model(images, design), batch, step)
+        terms = {f"{role}_loss": total} if role in _ENDS else {}
+        if role == "largest":
+            step.shared["teacher"] = logits.detach()
+        elif "teacher" in step.shared and self.sandwich.distillation:
+            terms["distillation_loss"] = distance(self.sandwich.distance, logits, step.shared["teacher"])
+            total = self.sandwich.label_weight * total + self.sandwich.distillation * terms["distillation_loss"]
+        return Loss(total, terms=terms)
+
+    def before_evaluation(self) -> None:
+        tuned = self._subnet_of_folder
+        designs = [tuned] if tuned else [self.model.space.named(name) for name in _ENDS]
+        self._evaluated = self.judge.calibrated(designs, self.judge.gather_state())
+
+    def evaluate(self, batch: Batch) -> dict[str, Tensor | float]:
+        """Of the fine-tuned subnet. Or of the largest and the smallest, with their mean under the plain names."""
+        if self._evaluated is None:
+            raise UserError("solver.precise_bn_samples: bignas calibrates each subnet itself, so leave this out.")
+        found = scores_of(self._evaluated, batch)
+        sums = {name: sum(one[name] for one in found) / len(found) for name in found[0]}
+        for end, one in zip(_ENDS, found, strict=True) if len(found) > 1 else []:
+            sums |= {f"{end}_{name}": total for name, total in one.items() if name != "count"}
+        return sums
+
+    def probe(self, batch: Batch) -> int:
+        return 0  # the work differs from update to update
+
+    def predict(self, request: Prediction, **options: Any) -> Iterator[str]:  # type: ignore[override]
+        raise UserError(
+            "A supernet's statistics fit none of its subnets. Export one with --phase sample_subnet, and predict with "
+            "the folder that it writes."
+        )
