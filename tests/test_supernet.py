@@ -177,7 +177,7 @@ def test_a_faulty_space_is_named(changes, told):
 @pytest.mark.parametrize(
     ("params", "told"),
     [
-        ({"search": {"flops_range": ["1G", "2G"]}}, r"no subnet costs from 1G to 2G\. The subnets cost from 16,320 "),
+        ({"search": {"flops_range": ["1G", "2G"]}}, r"to 2,000,000,000\. The subnets cost from 16,320 "),
         ({"search": {"flops_range": ["2k", "1k"]}}, "lower bound first"),
         ({"search": {"budget": "2.5 K"}}, r"as little as 2,500\. The subnets cost from"),
         ({"search": {"budget": "much"}}, "such as 600M"),

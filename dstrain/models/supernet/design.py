@@ -1,13 +1,14 @@
 """The numbers that describe one subnet."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, with_config
 
 from dstrain.config.schema import Count, Positive
 
-BLOCK_DIMENSIONS = ("width", "kernel", "expansion", "group_width")
+Dimension = Literal["depth", "width", "kernel", "expansion", "group_width"]
+BLOCK_DIMENSIONS: tuple[Dimension, ...] = ("width", "kernel", "expansion", "group_width")
 """What may differ between the blocks of a stage."""
 
 

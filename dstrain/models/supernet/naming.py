@@ -1,10 +1,9 @@
 """A subnet as users write it: in the shape of its space, with one value wherever the space offers several."""
 
+import json
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
-
-import yaml
 
 from dstrain.config.schema import Section
 from dstrain.errors import UserError, suggest
@@ -22,7 +21,7 @@ def name_of(design: Design, space: Space) -> str:
     if stem := searched(design.stem, space.stem):
         tree["stem"] = stem
     tree["stages"] = [searched(*pair) for pair in zip(design.stages, space.stages, strict=True)]
-    return yaml.safe_dump(tree, default_flow_style=True, sort_keys=False, width=float("inf")).strip()
+    return json.dumps(tree).replace('"', "")  # a YAML writer would take longer than counting the cost
 
 
 def find(given: Any, space: Space, key: str = "subnet") -> Design:

@@ -9,13 +9,12 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dstrain.config.schema import Count, Positive, Section
-from dstrain.models.supernet.design import BLOCK_DIMENSIONS, Design, Kernel, Stage, Stem, for_stage
+from dstrain.models.supernet.design import BLOCK_DIMENSIONS, Design, Dimension, Kernel, Stage, Stem, for_stage
 
 T = TypeVar("T")
 MOST_CHOICES = 1000
 POSITIONS = {"smallest": 0.0, "middle": 0.5, "largest": 1.0}
 
-Dimension = Literal["depth", "width", "kernel", "expansion", "group_width"]
 Knob = tuple[str | int, ...]
 """One independent choice: its dimension, then its stage and block unless it holds for all of them."""
 

@@ -91,7 +91,7 @@ class Chosen:
             log.info(f"{folder} already holds this subnet.")
             return
         if exists(folder / WEIGHTS) or (exists(folder) and not earlier):
-            raise UserError(f"{folder} is already in use. Choose another task.params.export.name.")
+            raise UserError(f"{folder} holds another export, or other files. Choose another task.params.export.name.")
         (network,) = self.judge.calibrated([self.design], state).networks
         write_record(folder / "subnet.json", record)
         self.solver.write_run(folder, self._plain_config(folder), network)

@@ -47,7 +47,7 @@ class Judge:
         for batch in self._validation:
             if batch is not None:
                 for total, found in zip(sums, self._solver.infer(partial(scores_of, group, batch)), strict=True):
-                    total.update(found)  # type: ignore[arg-type]
+                    total.update(found)
         return [_means(total) for total in sums]
 
     def measure_together(self, group: Group) -> dict[str, float]:
@@ -55,7 +55,7 @@ class Judge:
         self.require_validation()
         total = Counter[str](count=0, loss=0, top1=0, top5=0)
         for (found,) in self._solver.sweep(partial(scores_of, group), self._solver.val_set):
-            total.update(found)  # type: ignore[arg-type]
+            total.update(found)
         sums = ranks.sum_numbers({name: float(value) for name, value in total.items()})
         share, count = self._solver.config.dataloader.max_unreadable_share, len(self._solver.val_set)
         if (unreadable := count - round(sums["count"])) > min(share * count, count - 1):

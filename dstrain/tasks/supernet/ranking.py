@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def sample_accuracy(supernet: Supernet, solver: Services, judge: Judge, search: Search) -> None:
     data = {"calibration": judge.calibration_facts(), "validation": judge.validation_facts()}
-    costs = sample_flops(supernet, solver, as_sampled_before(solver, search))
+    costs = sample_flops(supernet, solver, as_sampled_before(supernet, solver, search))
     budget = math.inf if search.budget is None else search.budget
     if (least := min(row["flops"] for row in costs.values())) > budget:
         raise UserError(

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from pydantic import ValidationError
+
 from dstrain.data.order import Draws, shuffled
 from dstrain.errors import UserError
 from dstrain.models.supernet.design import Design
@@ -13,7 +15,7 @@ from dstrain.models.supernet.elastic import Supernet
 from dstrain.models.supernet.naming import name_of
 from dstrain.tasks.services import Services
 from dstrain.tasks.supernet.files import Journal, own_share, read_record, write_record, write_table
-from dstrain.tasks.supernet.settings import MOST_SUBNETS, Search, with_unit
+from dstrain.tasks.supernet.settings import MOST_SUBNETS, Search
 
 FOLDER = "sample_flops"
 DEFAULT_COUNT = 500
@@ -45,7 +47,7 @@ class Candidates:
 
 def require_reachable(supernet: Supernet, search: Search) -> None:
     least, most = (flops_of(supernet, supernet.space.named(name)) for name in ("smallest", "largest"))
-    possible = f"The subnets cost from {least:,} ({with_unit(least)}) to {most:,} ({with_unit(most)}) multiply-adds."
+    possible = f"The subnets cost {_shown((least, most))} multiply-adds."
     if search.flops_range and (search.flops_range[1] < least or search.flops_range[0] > most):
         raise UserError(f"search.flops_range: no subnet costs {_shown(search.flops_range)}. {possible}")
     if search.budget is not None and search.budget < least:
@@ -65,10 +67,14 @@ def row_of(supernet: Supernet, design: Design) -> dict[str, Any]:
     return asdict(supernet.blueprint_of(design).cost()) | {"subnet": name_of(design, supernet.space)}
 
 
-def as_sampled_before(solver: Services, search: Search) -> Search:
+def as_sampled_before(supernet: Supernet, solver: Services, search: Search) -> Search:
     """What `search` leaves open is as the last table of costs had it."""
-    earlier = read_record(solver.folder / FOLDER / "search.json", "flops_range", "count") or {}
-    return Search.model_validate(earlier | search.model_dump(exclude_none=True))
+    earlier = read_record(file := solver.folder / FOLDER / "search.json") or {}
+    try:
+        require_reachable(supernet, search := Search.model_validate(earlier | search.model_dump(exclude_none=True)))
+    except (UserError, ValidationError) as error:
+        raise UserError(f"{file} no longer fits, so run --phase sample_flops again.\n{error}") from None
+    return search
 
 
 def sample_flops(supernet: Supernet, solver: Services, search: Search) -> dict[Design, dict[str, Any]]:
@@ -128,4 +134,4 @@ def model_facts(supernet: Supernet) -> list[Any]:
 
 
 def _shown(bounds: tuple[float, float]) -> str:
-    return f"from {with_unit(bounds[0])} to {with_unit(bounds[1])}"
+    return f"from {bounds[0]:,.0f} to {bounds[1]:,.0f}"

@@ -30,8 +30,8 @@ class BigNas(Classification):
     model: Supernet
     phases: ClassVar[dict[str, Phase]] = {
         "train_supnet": Phase(),
-        "sample_flops": Phase(lambda task: sample_flops(task.model, task.solver, task.search), needs_weights=False),
-        "sample_accuracy": Phase(lambda task: sample_accuracy(task.model, task.solver, task.judge, task.search)),
+        "sample_flops": Phase(lambda task: task.sample_flops(), needs_weights=False),
+        "sample_accuracy": Phase(lambda task: task.sample_accuracy()),
         "evaluate_subnet": Phase(lambda task: task.chosen().evaluate()),
         "finetune_subnet": Phase(lambda task: task.chosen().begin_tuning(), trains=True),
         "sample_subnet": Phase(lambda task: task.chosen().export(task.export)),
@@ -67,6 +67,12 @@ class BigNas(Classification):
     def judge(self) -> Judge:
         return Judge(self.model, self.solver, self.calibration, self.data_memory)
 
+    def sample_flops(self) -> None:
+        sample_flops(self.model, self.solver, self.search)
+
+    def sample_accuracy(self) -> None:
+        sample_accuracy(self.model, self.solver, self.judge, self.search)
+
     def chosen(self) -> Chosen:
         return Chosen(self.model, self.solver, self.judge, self.given)
 
@@ -76,6 +82,8 @@ class BigNas(Classification):
         return recorded(self.solver.output / TUNING, self.model)
 
     def before_update(self, micro_batches: Sequence[Any], step: Step) -> None:
+        if self.solver.config.solver.precise_bn_samples:
+            raise UserError("solver.precise_bn_samples: leave this out, as bignas calibrates each subnet by itself.")
         self._tuned, self._evaluated = self._subnet_of_folder, None
 
     def passes(self, step: Step) -> list[Pass]:
@@ -99,8 +107,7 @@ class BigNas(Classification):
 
     def evaluate(self, batch: Batch) -> dict[str, Tensor | float]:
         """Of the fine-tuned subnet. Or of the largest and the smallest, with their mean under the plain names."""
-        if self._evaluated is None:
-            raise UserError("solver.precise_bn_samples: bignas calibrates each subnet itself, so leave this out.")
+        assert self._evaluated, "before_evaluation() comes first"
         found = scores_of(self._evaluated, batch)
         sums = {name: sum(one[name] for one in found) / len(found) for name in found[0]}
         for end, one in zip(_ENDS, found, strict=True) if len(found) > 1 else []:
