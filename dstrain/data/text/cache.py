@@ -1,0 +1,85 @@
+"""Arrays that are made once per machine, and then mapped from the disk by every rank and run."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from xxhash import xxh3_64
+
+from dstrain.data.images import digest
+from dstrain.errors import UserError
+
+VERSION = 1
+_NOTES = "notes.json"
+
+Append = Callable[[str, Any], None]
+
+
+@dataclass(frozen=True)
+class Entry:
+    arrays: dict[str, np.ndarray]
+    notes: dict[str, Any]
+    digest: str
+    """Of the content, so it is alike on every machine."""
+
+
+def cached(root: Path, key: object, dtypes: Mapping[str, str], fill: Callable[[Append], dict[str, Any]]) -> Entry:
+    """The entry for `key`. If there is none, `fill` appends to its arrays by name, and returns its notes."""
+    folder = root / digest(json.dumps([VERSION, key]).encode())
+    if entry := _open(folder, dtypes):
+        return entry
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not (entry := _open(folder, dtypes)):
+                _write(folder, dtypes, fill)
+    except OSError as error:
+        raise UserError(f"cannot write tokens to {root}: {error.strerror}. Choose another params.cache_dir.") from None
+    return entry or _read(folder, dtypes)
+
+
+def _open(folder: Path, dtypes: Mapping[str, str]) -> Entry | None:
+    with suppress(OSError, ValueError, KeyError):
+        return _read(folder, dtypes)
+    return None
+
+
+def _read(folder: Path, dtypes: Mapping[str, str]) -> Entry:
+    stored = json.loads((folder / _NOTES).read_text())
+    arrays = {
+        name: np.asarray(np.memmap(folder / name, dtypes[name], "r", shape=size) if size else np.empty(0, dtypes[name]))
+        for name, size in stored["sizes"].items()
+    }
+    return Entry(arrays, stored["notes"], stored["digest"])
+
+
+def _write(folder: Path, dtypes: Mapping[str, str], fill: Callable[[Append], dict[str, Any]]) -> None:
+    draft = folder.with_suffix(".partial")
+    for left_over in (draft, folder):
+        shutil.rmtree(left_over, ignore_errors=True)
+    draft.mkdir()
+    sizes, content = dict.fromkeys(dtypes, 0), {name: xxh3_64() for name in dtypes}
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, draft, ignore_errors=True)
+        files = {name: stack.enter_context((draft / name).open("wb")) for name in [*dtypes, _NOTES]}
+
+        def append(name: str, values: Any) -> None:
+            array = np.asarray(values, dtypes[name])
+            files[name].write(data := array.tobytes())
+            content[name].update(data)
+            sizes[name] += array.size
+
+        notes = fill(append)
+        whole = digest(b"".join(each.digest() for each in content.values()))
+        files[_NOTES].write(json.dumps({"sizes": sizes, "notes": notes, "digest": whole}).encode())
+        for file in files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        draft.rename(folder)

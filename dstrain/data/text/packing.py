@@ -1,0 +1,52 @@
+"""Cutting documents into pieces, and fitting the pieces into rows. The result depends on the data alone."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+# Pieces are fitted among this many neighbours, which wastes next to nothing and bounds the memory.
+WINDOW = 2**14
+
+
+class Piece(NamedTuple):
+    """The inputs are `size` tokens from `start` on. Their targets lie one further."""
+
+    start: int
+    size: int
+
+
+def cut(documents: np.ndarray, length: int, within: range, tally: Counter[str]) -> Iterator[Piece]:
+    """The pieces that start `within` these tokens. A row of `documents` is a start, a stop and a prompt's size.
+
+    A long text goes on in the next piece. A long chat does not, since its rest would lack the prompt.
+    """
+    for window in range(0, len(documents), WINDOW):
+        for start, stop, prompt in documents[window : window + WINDOW].tolist():
+            starts = range(start, stop - 1, length)
+            if prompt and len(starts) > 1 and start in within:
+                tally["dropped" if prompt > length else "truncated"] += 1
+            for first in starts if not prompt else starts[:1] if prompt <= length else ():
+                if first in within:
+                    yield Piece(first, min(length, stop - 1 - first))
+
+
+def pack(pieces: Iterable[Piece], length: int) -> Iterator[list[Piece]]:
+    """Best fit, longest first: each piece goes into the fullest row that has room for it."""
+    pieces = iter(pieces)
+    while window := list(islice(pieces, WINDOW)):
+        rows: list[list[Piece]] = []
+        rooms: list[tuple[int, int]] = []
+        for piece in sorted(window, key=lambda piece: -piece.size):
+            if (place := bisect_left(rooms, (piece.size, 0))) < len(rooms):
+                room, row = rooms.pop(place)
+            else:
+                room, row = length, len(rows)
+                rows.append([])
+            rows[row].append(piece)
+            if room > piece.size:
+                insort(rooms, (room - piece.size, row))
+        yield from sorted(rows, key=min)

@@ -1,0 +1,72 @@
+"""The data set that a language model reads: rows of equal length, mapped from the cache."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dstrain.data.order import Draws
+from dstrain.data.source import Source
+from dstrain.data.text.cache import Entry
+from dstrain.ops.head_loss import IGNORED
+
+
+class Rows(NamedTuple):
+    """A batch. The padding at the end of a row is a document without targets."""
+
+    tokens: Tensor
+    positions: Tensor
+    targets: Tensor
+    """The token that follows each one, or IGNORED."""
+    bounds: Tensor
+    """Where each document starts when the rows are joined, and where the last one ends."""
+    learned: int
+    """The number of targets."""
+
+
+def rows_of(rows: Sequence[Sequence[np.ndarray]], length: int) -> Rows:
+    """Each row is some documents as they are stored. A document takes one place less than it has tokens."""
+    tokens, positions = np.zeros((2, len(rows), length), np.int64)
+    targets = np.full_like(tokens, IGNORED)
+    for row, documents in enumerate(rows):
+        start = 0
+        for stored in documents:
+            place = slice(start, start := start + len(stored) - 1)
+            tokens[row, place] = np.maximum(stored, ~stored)[:-1]
+            targets[row, place] = np.where(stored < 0, IGNORED, stored)[1:]
+            positions[row, place] = np.arange(len(stored) - 1)
+        positions[row, start:] = np.arange(length - start)
+    bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
+    tensors = [torch.tensor(array, device="cpu") for array in (tokens, positions, targets, bounds)]
+    return Rows(tensors[0], tensors[1], tensors[2], tensors[3], int((targets != IGNORED).sum()))
+
+
+class PackedText(Source):
+    in_memory = True
+
+    def __init__(self, corpus: Entry, packing: Entry, length: int) -> None:
+        self.length, self.notes = length, corpus.notes | packing.notes
+        self._tokens, self._pieces = corpus.arrays["tokens"], packing.arrays["pieces"].reshape(-1, 2)
+        self._rows = packing.arrays["rows"]
+        self._digests = {"tokens": corpus.digest, "packing": packing.digest}
+
+    def __len__(self) -> int:
+        return len(self._rows) - 1
+
+    def documents(self, row: int) -> list[np.ndarray]:
+        pieces = self._pieces[self._rows[row] : self._rows[row + 1]].tolist()
+        return [self._tokens[start : start + size + 1] for start, size in pieces]
+
+    def sample(self, index: int, draws: Draws, side: int | None = None) -> list[np.ndarray]:
+        return self.documents(index)
+
+    def stack(self, samples: list[list[np.ndarray]]) -> Rows:
+        return rows_of(samples, self.length)
+
+    def name(self, index: int) -> str:
+        return f"row {index}"
+
+    def fingerprint(self) -> dict[str, str | int]:
+        return {"samples": len(self), **self._digests}

@@ -1,0 +1,65 @@
+"""Packed rows as one of transformers' attention implementations."""
+
+from inspect import signature
+from typing import Any, NamedTuple
+
+from einops import rearrange
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from dstrain.errors import UserError
+from dstrain.ops.document_attention import document_attention
+
+PACKED = "dstrain_packed"
+_EXTRA_TERMS = ("s_aux", "sinks", "position_bias", "indices", "block_indices")
+_REMEDY = "so its documents cannot share rows. Set task.params.packing to false."
+
+
+class _Reach(NamedTuple):
+    """Takes the place of a mask, which is how a model tells each layer of its sliding window."""
+
+    window: int
+
+
+def can_pack(model: Any) -> bool:
+    """Whether tokens meet only in plain causal attention, and their positions can be given."""
+    config = model.config
+    kinds = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
+    mixes_otherwise = any(isinstance(m, nn.Conv1d) or getattr(m, "sinks", None) is not None for m in model.modules())
+    unusual = kinds or config.sub_configs or getattr(config, "attention_chunk_size", None)
+    takes_positions = "position_ids" in signature(model.forward).parameters
+    return model.is_backend_compatible() and takes_positions and not (unusual or mixes_otherwise)
+
+
+def _reach(local_size: int | None = None, use_vmap: bool = False, **others: Any) -> _Reach:
+    if use_vmap:
+        raise UserError(f"model: it adds rules of its own to the causal mask, {_REMEDY}")
+    return _Reach(local_size or 0)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    document_bounds: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    has_extras = any(others.get(name) is not None for name in _EXTRA_TERMS)
+    if document_bounds is None or has_extras or not isinstance(attention_mask, _Reach):
+        raise UserError(f"model: {type(module).__name__} is not plain causal attention, {_REMEDY}")
+    rows, _, length, width = query.shape
+    query, key, value = (rearrange(x, "row head token width -> (row token) head width") for x in (query, key, value))
+    scale = width**-0.5 if scaling is None else scaling
+    output = document_attention(
+        query, key, value, document_bounds, length, scale, dropout, attention_mask.window, softcap or 0.0
+    )
+    return rearrange(output, "(row token) head width -> row token head width", row=rows), None
+
+
+AttentionInterface.register(PACKED, _attend)
+AttentionMaskInterface.register(PACKED, _reach)

@@ -1,0 +1,73 @@
+"""Teaching a transformers model to take packed rows and return their summed loss."""
+
+import logging
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import FastGELUActivation, NewGELUActivation
+
+from dstrain.ops.head_loss import IGNORED
+from dstrain.tasks.lm.attention import PACKED
+from dstrain.tasks.lm.head import find_head
+
+_PROBED_TOKENS = 256
+
+log = logging.getLogger(__name__)
+
+
+class Scorer:
+    """Makes `model(rows=(tokens, positions, targets, bounds))` return the loss. Other calls work as before."""
+
+    def __init__(self, model: Any, packing: bool) -> None:
+        _fuse_activations(model)
+        self.head, self._packing = find_head(model), packing
+        self._config, self._stock_attention = model.config, model.config._attn_implementation
+        self._stock_forward = model.forward
+        if self.head:
+            self.head.linear.forward = self.head.forward  # type: ignore[method-assign, assignment]
+        else:
+            log.warning(f"{type(model).__name__} has no plain linear head, so all its logits are held at once.")
+
+        @wraps(model.forward)  # `generate` reads the signature
+        def forward(*args: Any, rows: tuple[Tensor, ...] | None = None, **kwargs: Any) -> Any:
+            self._choose_attention(packed=rows is not None)
+            return self._stock_forward(*args, **kwargs) if rows is None else self._loss(*rows)
+
+        model.forward = forward
+
+    def run_stock_operators(self, tokens: Tensor) -> None:
+        """A forward pass whose operations can be counted, still without holding all logits."""
+        self._choose_attention(packed=False)
+        if not self.head:
+            self._stock_forward(input_ids=tokens, use_cache=False)
+            return
+        for part in self.head.body(input_ids=tokens, use_cache=False)[0].split(_PROBED_TOKENS, dim=1):
+            self.head.linear(part)
+
+    def _loss(self, tokens: Tensor, positions: Tensor, targets: Tensor, bounds: Tensor) -> Tensor:
+        inputs = {"input_ids": tokens, "use_cache": False}
+        if self._packing:
+            # Given a mask, transformers does not search the positions for documents, which would stall a GPU.
+            everything = torch.ones_like(tokens, dtype=torch.bool)
+            inputs |= {"attention_mask": everything, "position_ids": positions, "document_bounds": bounds}
+        if self.head:
+            return self.head.linear(self.head.body(**inputs)[0], targets)
+        logits = self._stock_forward(**inputs).logits.flatten(0, 1).float()
+        return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+    def _choose_attention(self, packed: bool) -> None:
+        """The choice outlasts the call, since backward may recompute a layer."""
+        wanted = PACKED if packed else self._stock_attention
+        if self._packing and self._config._attn_implementation != wanted:
+            self._config._attn_implementation = wanted
+
+
+def _fuse_activations(model: nn.Module) -> None:
+    """These spell GELU's tanh form out in eight operators, of which four keep their results for backward."""
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child) in (NewGELUActivation, FastGELUActivation):
+                setattr(parent, name, nn.GELU(approximate="tanh"))
