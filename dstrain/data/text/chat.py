@@ -31,9 +31,9 @@ class ChatFormat:
         template = _TODAY.sub(lambda call: _DATE.strftime(call[1]), self.tokenizer.get_chat_template(tools=chat.tools))
         settings = {"tools": chat.tools, "chat_template": template} | self.tokenizer.special_tokens_map
 
-        def rendered(messages: list[dict[str, Any]], **options: bool) -> tuple[str, Any]:
-            texts, spans = render_jinja_template([messages], **settings, **options)
-            return texts[0], spans
+        def rendered(messages: list[dict[str, Any]], **options: Any) -> tuple[str, Any]:
+            result: Any = render_jinja_template([messages], **settings, **options)
+            return result[0][0], result[1]
 
         try:
             if re.search(r"\{%-?\s*generation\s*-?%\}", template):

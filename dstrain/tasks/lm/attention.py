@@ -12,6 +12,7 @@ from dstrain.ops.document_attention import document_attention
 
 PACKED = "dstrain_packed"
 _EXTRA_TERMS = ("s_aux", "sinks", "position_bias", "indices", "block_indices")
+_MISFITS = ("doge", "nemotron")  # they claim to take any attention, but do not
 _REMEDY = "so its documents cannot share rows. Set task.params.packing to false."
 
 
@@ -25,10 +26,15 @@ def can_pack(model: Any) -> bool:
     """Whether tokens meet only in plain causal attention, and their positions can be given."""
     config = model.config
     kinds = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
-    mixes_otherwise = any(isinstance(m, nn.Conv1d) or getattr(m, "sinks", None) is not None for m in model.modules())
     unusual = kinds or config.sub_configs or getattr(config, "attention_chunk_size", None)
-    takes_positions = "position_ids" in signature(model.forward).parameters
-    return model.is_backend_compatible() and takes_positions and not (unusual or mixes_otherwise)
+    unusual = unusual or config.model_type in _MISFITS or any(map(_is_unusual, model.modules()))
+    return model.is_backend_compatible() and "position_ids" in signature(model.forward).parameters and not unusual
+
+
+def _is_unusual(module: nn.Module) -> bool:
+    """A convolution along the tokens, attention sinks, or positions that do not start at 0."""
+    signs = ("sinks", "create_position_ids_from_input_ids")
+    return isinstance(module, nn.Conv1d) or any(getattr(module, sign, None) is not None for sign in signs)
 
 
 def _reach(local_size: int | None = None, use_vmap: bool = False, **others: Any) -> _Reach:
@@ -50,6 +56,8 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     has_extras = any(others.get(name) is not None for name in _EXTRA_TERMS)
+    if not getattr(module, "is_causal", True):
+        raise UserError(f"model: {type(module).__name__} looks ahead, so it cannot learn to predict the next token.")
     if document_bounds is None or has_extras or not isinstance(attention_mask, _Reach):
         raise UserError(f"model: {type(module).__name__} is not plain causal attention, {_REMEDY}")
     rows, _, length, width = query.shape

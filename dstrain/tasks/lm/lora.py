@@ -67,12 +67,12 @@ class Adapters:
         out.copy_(values.view(-1)[start : start + len(out)])
 
 
-def _targets(model: Any, endings: list[str]) -> dict[str, nn.Module]:
+def _targets(model: Any, endings: list[str]) -> dict[str, Any]:
     head = model.get_output_embeddings()
     layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
     if endings == ["all-linear"]:
         return layers
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for ending in endings:
         if not (found := {name: layer for name, layer in layers.items() if f".{name}".endswith(f".{ending}")}):
             hint = suggest(ending, {name.rpartition(".")[2] for name in layers})

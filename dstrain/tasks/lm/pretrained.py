@@ -57,7 +57,7 @@ def readers_for(model: Any, names: Mapping[str, bool], stored: Weights) -> Reade
 
     @lru_cache(maxsize=1)
     def convert(first: str, device: str) -> dict[str, Tensor]:
-        converter = deepcopy(next(each for each in converters if parts[first][0][1] in each.source_patterns))
+        converter: Any = deepcopy(next(each for each in converters if parts[first][0][1] in each.source_patterns))
         for key, pattern in parts[first]:
             converter.add_tensor(first, key, pattern, partial(load, key, device))
         made = converter.convert(first, model=model, config=model.config)

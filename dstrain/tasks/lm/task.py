@@ -59,7 +59,8 @@ class LanguageModelling(Task):
         self.packing = bool(packing) and can_pack(model)
         self.prompts, self.sample_tokens = prompts, sample_tokens
         own = (self.origin.name, self.origin.revision) if self.origin else (self.model.name_or_path or BYTES, None)
-        self._load_tokenizer = partial(load_tokenizer, *((tokenizer, None) if tokenizer else own), chat_template)
+        name, revision = (tokenizer, None) if tokenizer else own
+        self._load_tokenizer = partial(load_tokenizer, name, revision, chat_template)
         self._base_names = dict.fromkeys(model.state_dict(), True)
         self._openings: list[list[int]] = []
         self.scorer = Scorer(model, self.packing)
