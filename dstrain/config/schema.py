@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -13,6 +22,25 @@ def _refuse_bool(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def read_size(value: Any) -> int:
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(_refuse_bool(value)))
+    except ValueError:
+        raise ValueError("should be a size such as 2GiB or 500MB") from None
+    if size <= 0:
+        raise ValueError("should be above 0")
+    return size
+
+
+def _recomputation(value: Any) -> Any:
+    if value is None or value is False or value in ("auto", "none", "full"):
+        return value or "none"
+    try:
+        return read_size(value)
+    except ValueError:
+        raise ValueError("should be auto, none, full, or a size such as 2GiB") from None
 
 
 _NUMBER = BeforeValidator(_refuse_bool)
@@ -111,8 +139,11 @@ class Solver(Optimization):
     """`auto` is bf16 autocast where the hardware has it, fp16 on older GPUs, and otherwise fp32."""
     ema: Ema | None = None
     """A moving average of weights and buffers. Its metrics have the prefix `ema_`."""
-    activation_checkpointing: Annotated[Literal["none", "full"], BeforeValidator(lambda v: v or "none")] = "none"
-    """Save memory by recomputing activations in the backward pass."""
+    activation_checkpointing: Annotated[Literal["auto", "none", "full"] | int, BeforeValidator(_recomputation)] = "auto"
+    """`none`, `full` for every repeated block, or a budget such as `2GiB` for what a pass stores for its backward pass.
+    `auto` sets a budget only if memory is short."""
+    memory_limit: Annotated[int, BeforeValidator(read_size)] | None = None
+    """Per rank, such as `40GiB`: of the GPU, or on a CPU of the whole process. By default what is free."""
     sync_bn: bool = False
     """BatchNorm over the micro-batches of all ranks."""
     precise_bn_samples: Count | None = None
@@ -141,9 +172,11 @@ class Solver(Optimization):
     """Seconds without progress on any rank after which the job ends."""
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _no_contradiction(self) -> Self:
         if self.max_epochs and self.max_iterations:
             raise ValueError("give max_epochs or max_iterations, not both")
+        if self.compile and isinstance(self.activation_checkpointing, int):
+            raise ValueError("a budget for activation_checkpointing does not work with compile. Use full")
         return self
 
 
@@ -155,7 +188,7 @@ class Dataloader(Section):
     global_batch_size: Count | None = None
     """Samples per update, over all ranks."""
     micro_batch_size: Count | Literal["auto"] = "auto"
-    """Samples per rank and pass."""
+    """Samples per rank and pass. `auto` is the rank's whole share, or less if memory is short."""
     eval_batch_size: Count | None = None
     """Samples per rank and pass in evaluation. By default the micro-batch."""
     num_workers: Natural | Literal["auto"] = "auto"

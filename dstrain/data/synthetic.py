@@ -40,3 +40,14 @@ class SyntheticImages(ImageSet):
 
     def content_hash(self) -> str:
         return digest(f"{self.seed} {self.split}".encode())
+
+
+@dataclass(kw_only=True, eq=False)
+class AbsentPhotos(ImageSet):
+    """Grey stand-ins for photographs that lie on another machine, by which a run's memory is planned."""
+
+    def __post_init__(self) -> None:
+        self.set_up(np.zeros(1024, np.int32), [])
+
+    def decode(self, index: int) -> np.ndarray:
+        return np.full((256, 256, 3), 128, np.uint8)

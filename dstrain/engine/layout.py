@@ -15,6 +15,7 @@ from torch import nn
 from dstrain.config.loading import read_deepspeed_json
 from dstrain.config.problems import describe
 from dstrain.config.schema import Config
+from dstrain.engine.footprint import Elements, with_sizes
 from dstrain.engine.precision import LossScale, Precision, best_precision, require_hardware
 from dstrain.engine.user_json import UserJson, given
 from dstrain.errors import UserError
@@ -40,7 +41,6 @@ _UNSUPPORTED = (
     "amp.enabled",
     "compile.deepcompile",
 )
-_LARGEST_BUCKET = 50_000_000
 
 
 @dataclass
@@ -59,6 +59,23 @@ class Layout:
         offloads = [f"{key} to {self.zero[key]['device']}" for key in self.zero if key.startswith("offload_")]
         count = f"{ranks.world_size()} {self.device.type.upper()} rank{'s' * (ranks.world_size() > 1)}"
         return ", ".join([count, f"ZeRO-{self.stage}", *offloads, str(self.precision)])
+
+    @property
+    def weight_type(self) -> torch.dtype:
+        return self.precision.dtype if self.precision.half_weights else torch.float32
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The bytes of a working weight, and of a gradient as it is accumulated."""
+        in_fp32 = given(self.user_json.content.get("data_types"), "grad_accum_dtype") == "fp32"
+        return self.weight_type.itemsize, 4 if in_fp32 else self.weight_type.itemsize
+
+    def as_bundled(self, name: str) -> "Layout":
+        user_json = UserJson(read_deepspeed_json(name), name)
+        return Layout(self.device, self.precision, user_json, _zero_section(user_json, self.precision))
+
+    def become(self, other: "Layout") -> None:
+        self.user_json, self.zero = other.user_json, other.zero
 
     def loss_scale(self) -> LossScale:
         if self.precision.name != "fp16":
@@ -93,9 +110,7 @@ class Layout:
 
     def _sized_zero(self, module: nn.Module) -> dict[str, Any]:
         sizes = [parameter.numel() for parameter in module.parameters()]
-        # DeepSpeed's default bucket takes 2 GB, whatever the model.
-        zero = copy.deepcopy(self.zero)
-        zero.setdefault("reduce_bucket_size", min(sum(sizes) + 1024 * len(sizes), _LARGEST_BUCKET))
+        zero = with_sizes(copy.deepcopy(self.zero), Elements.of(module), ranks.world_size())
         for key, section in zero.items():
             if key.startswith("offload_") and section["device"] == "nvme":
                 section["nvme_path"] = tempfile.mkdtemp(dir=self._swap_space(section.get("nvme_path")))
@@ -120,22 +135,21 @@ class Layout:
         return self._swap_folder.name
 
 
-def choose_layout(config: Config, device: torch.device) -> Layout:
-    """Read `config.deepspeed`, and write into `config` the settings that only the JSON gives."""
-    if config.deepspeed == "auto":
-        # These two stages are right for any model, even one whose ranks take different branches.
-        config.deepspeed = "zero1" if device.type == "cuda" and ranks.world_size() > 1 else "zero0"
-    if isinstance(source := config.deepspeed, str):
+def choose_layout(config: Config, device: torch.device, imagined_gpus: int | None = None) -> Layout:
+    """Read `config.deepspeed`, and write into `config` the settings that only the JSON gives. `auto` is stage 0 until
+    the plan is made."""
+    if isinstance(source := "zero0" if config.deepspeed == "auto" else config.deepspeed, str):
         user_json = UserJson(read_deepspeed_json(source), source)
-        if Path(source).is_file():
+        if Path(source).is_file() and config.deepspeed != "auto":
             config.deepspeed = user_json.content  # the saved config must stand alone
     else:
         user_json = UserJson(source, "the deepspeed section")
     _check_keys(user_json)
-    user_json.merge_into(config, ranks.world_size())
+    user_json.merge_into(config, imagined_gpus or ranks.world_size())
     chosen = config.solver.precision != "auto"
-    name = config.solver.precision if chosen else best_precision(device)
-    require_hardware(name, device)
+    name = config.solver.precision if chosen else "bf16" if imagined_gpus else best_precision(device)
+    if not imagined_gpus:
+        require_hardware(name, device)
     precision = Precision(name, user_json.wants_half_weights(name, chosen))
     return Layout(device, precision, user_json, _zero_section(user_json, precision))
 

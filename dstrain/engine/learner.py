@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from io import StringIO
 from typing import Any, TypeVar
 
@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
+from dstrain.engine.heap import return_freed_memory
 from dstrain.engine.layout import Layout
 from dstrain.engine.partitions import Names, find_partitions
+from dstrain.engine.placement import hide_gathering, shard
 from dstrain.errors import UserError, name_some
 from dstrain.ops import ranks
 
@@ -46,19 +48,26 @@ class Learner:
         self._names, self._clip = names, clip
         self._base_rates = [group["lr"] for group in optimizer.param_groups]
         with redirect_stdout(StringIO()):  # it prints some of its chatter past its logger
+            if layout.stage == 3:
+                shard(module, layout.device, layout.weight_type, deepspeed_json)
             self._engine = deepspeed.initialize(model=_Root(module), optimizer=optimizer, config=deepspeed_json)[0]
+        return_freed_memory()
+        if layout.stage == 3:
+            hide_gathering(self._engine.optimizer)
         if layout.stage == 0 and ranks.world_size() == 1:
             self._engine.enable_backward_allreduce = False  # it would only copy every gradient twice
         if layout.stage:
             self.optimizer = self._engine.optimizer.optimizer  # DeepSpeed builds Adagrad anew
         self.partitions = find_partitions(layout.stage, self._engine.optimizer, names)
 
-    def run(self, work: Callable[[], T], loss_of: Callable[[T], Tensor] | None = None) -> T:
-        """Call `work` as this part's forward pass and, given `loss_of`, add that loss's gradient."""
+    def run(self, work: Callable[[], T], loss_of: Callable[[T], Tensor] | None = None, around: Any = None) -> T:
+        """Call `work` as this part's forward pass, in the context `around`. Given `loss_of`, add that gradient."""
         results: list[T] = []
 
         def forward() -> Tensor | None:
-            with self.layout.precision.autocast(self.layout.device):
+            # Autocast's cache would hold a cast copy of every weight, past ZeRO-3's release and outside a budget.
+            cache = self.layout.stage < 3 and not around
+            with around or nullcontext(), self.layout.precision.autocast(self.layout.device, cache):
                 results.append(work())
             return loss_of(results[0]) if loss_of else None
 

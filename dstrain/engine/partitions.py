@@ -53,9 +53,8 @@ def joined(share: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     whole = share
     if ranks.world_size() > 1:
         whole = share.new_empty(ranks.world_size(), len(share))
-        torch.distributed.all_gather(
-            list(whole), share, group=ranks.host_group(ranks.TRAINING) if share.is_cpu else None
-        )
+        group = ranks.host_group(ranks.TRAINING) if share.is_cpu else None
+        torch.distributed.all_gather(list(whole), share, group=group)
     return whole.view(-1)[: shape.numel()].view(shape)
 
 

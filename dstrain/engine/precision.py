@@ -24,9 +24,9 @@ class Precision:
     def dtype(self) -> torch.dtype:
         return DTYPES[self.name]
 
-    def autocast(self, device: torch.device) -> torch.autocast:
+    def autocast(self, device: torch.device, cache: bool = True) -> torch.autocast:
         enabled = self.name != "fp32"
-        return torch.autocast(device.type, self.dtype if enabled else None, enabled)
+        return torch.autocast(device.type, self.dtype if enabled else None, enabled, cache)
 
     def __str__(self) -> str:
         return self.name + ("" if self.name == "fp32" else " weights" if self.half_weights else " autocast")

@@ -23,6 +23,7 @@ def adapt_batch_norms(model: nn.Module, *, synchronise: bool, half_weights: bool
     for module in batch_norms(model):
         asks_for_sync = isinstance(module, nn.SyncBatchNorm)
         across_ranks = (synchronise or asks_for_sync) and ranks.world_size() > 1
+        vars(module)["across_ranks"] = across_ranks  # for subclasses that never call F.batch_norm
         forward: Callable[..., Tensor] = module.forward
         if type(module) is nn.SyncBatchNorm:
             forward = partial(_BatchNorm.forward, module)  # its own forward refuses CPU tensors

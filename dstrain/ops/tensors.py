@@ -1,7 +1,10 @@
 """A module's tensors by name, and giving one new values while it stays the same object."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from dstrain.errors import UserError
 
@@ -26,3 +29,12 @@ def put_values(tensor: Tensor, values: Tensor) -> None:
     other = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
     other.__dict__.update(tensor.__dict__)
     torch.utils.swap_tensors(tensor, other)
+
+
+def parameters_on_meta() -> Any:
+    """A context in which new layers get parameters without memory. Buffers stay real: many are computed, not loaded."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    return register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]

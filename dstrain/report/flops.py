@@ -68,7 +68,7 @@ class _Counter(TorchFunctionMode):
         output = func(*args, **(kwargs := kwargs or {}))
         if self.in_convolution:
             return output
-        factors = args[1:] if func is torch.addmm else args if func in _PRODUCTS else ()
+        factors: Any = args[1:] if func is torch.addmm else args if func in _PRODUCTS else ()
         if len(factors) > 1:
             weight = factors[1] if isinstance(factors[1], nn.Parameter) else None
             self.add(output.numel() * factors[0].shape[-1], weight)

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence, Sized
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,7 +38,10 @@ def recipes_of(config: Config, *, pretrained: bool) -> dict[str, Recipe]:
     return recipes | {"task": resolve("task", config.task, TASKS, 1), "model": _model_recipe(config, pretrained)}
 
 
-def assemble(config: Config, *, pretrained: bool) -> Assembly:
+def assemble(
+    config: Config, *, pretrained: bool, building: Callable[[], Any] = nullcontext, only_planning: bool = False
+) -> Assembly:
+    """`building` gives the context in which modules are made."""
     recipes = recipes_of(config, pretrained=pretrained)
     sets = {key: _build_set(recipe, config.seed) for key, recipe in recipes.items() if key in ("train", "val")}
     leading = next(iter(sets.values()))
@@ -54,13 +58,16 @@ def assemble(config: Config, *, pretrained: bool) -> Assembly:
 
     images = leading if isinstance(leading, ImageSet) else None
     inputs = Inputs([str(name) for name in classes] if classes else None, None if images is None else images.channels)
-    task = build_task(config, inputs, pretrained=pretrained, sets=list(sets.values()))
-    if "val" in sets and type(task).evaluate is Task.evaluate:
-        raise UserError(f"dataloader.val: {config.task.target} has no evaluate() to use it with.")
+    with building():
+        task = build_task(config, inputs, pretrained=pretrained, sets=list(sets.values()))
+        if "val" in sets and type(task).evaluate is Task.evaluate:
+            raise UserError(f"dataloader.val: {config.task.target} has no evaluate() to use it with.")
+        if only_planning and type(task).sample_batch is not Task.sample_batch:
+            return Assembly(task, leading, None, sets, inputs)
+        adapters = {"train": task.training_data, "val": task.validation_data}
+        read = {split: _adapted(f"dataloader.{split}", adapters[split], given) for split, given in sets.items()}
     if isinstance(evaluated := sets.get("val", images), ImageSet):
         inputs = replace(inputs, preprocessing=evaluated.preprocessing)
-    adapters = {"train": task.training_data, "val": task.validation_data}
-    read = {split: _adapted(f"dataloader.{split}", adapters[split], given) for split, given in sets.items()}
     return Assembly(task, read.get("train"), read.get("val"), sets, inputs)
 
 

@@ -10,8 +10,9 @@ from dstrain.ops import ranks
 _EVALUATION_BATCH = 32
 
 
-def batch_layout(config: Dataloader, sample_group: int = 1) -> BatchLayout:
-    total, world_size = config.global_batch_size, ranks.world_size()
+def batch_layout(config: Dataloader, sample_group: int = 1, world_size: int | None = None) -> BatchLayout:
+    """With `micro_batch_size: auto`, the largest micro-batch."""
+    total, world_size = config.global_batch_size, world_size or ranks.world_size()
     if not total:
         raise UserError("dataloader.global_batch_size: is required.")
     micro = max(total // world_size, 1) if config.micro_batch_size == "auto" else config.micro_batch_size

@@ -10,9 +10,8 @@ from typing import Any
 from dstrain.checkpoint.export import export_weights, exported_step
 from dstrain.checkpoint.manifest import DamagedError
 from dstrain.checkpoint.reader import Checkpoint
-from dstrain.checkpoint.saver import BLOCK_BYTES, Saver
+from dstrain.checkpoint.saver import Saver
 from dstrain.config.schema import Solver
-from dstrain.engine.start import free_host_memory
 from dstrain.errors import RunError
 from dstrain.job import Job
 from dstrain.ops import ranks
@@ -35,16 +34,11 @@ class Keeper:
         identity: dict[str, Any],
         solver: Solver,
         job: Job,
+        planned_buffer: int,
     ) -> None:
-        self.folder, self.trainer, self.schedules, self.identity, self.solver = (
-            folder,
-            trainer,
-            schedules,
-            identity,
-            solver,
-        )
-        self._job = job
-        buffer = max(free_host_memory() // 4, BLOCK_BYTES) if solver.save_buffer is None else solver.save_buffer
+        self.folder, self.trainer, self.schedules = folder, trainer, schedules
+        self.identity, self.solver, self._job = identity, solver, job
+        buffer = planned_buffer if solver.save_buffer is None else solver.save_buffer
         self.saver = Saver(folder.shelf, buffer, pin=trainer.layout.device.type == "cuda", tick=job.tick)
         self._saved_at = time.monotonic()
         self._saved = (0, 0)

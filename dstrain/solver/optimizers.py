@@ -2,17 +2,18 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dstrain.config.schema import Optimizer
+from dstrain.config.schema import Optimization, Optimizer, Solver
 from dstrain.config.targets import Recipe, resolve
 from dstrain.errors import UserError
 from dstrain.solver.groups import parameter_groups
 from dstrain.solver.trust_ratio import TrustRatioOptimizer
+from dstrain.tasks.base import MAIN
 
 OPTIMIZERS = {
     "sgd": "torch.optim.SGD",
@@ -21,6 +22,23 @@ OPTIMIZERS = {
     "lars": "dstrain.solver.trust_ratio.Lars",
     "lamb": "dstrain.solver.trust_ratio.Lamb",
 }
+
+
+@dataclass(frozen=True)
+class Part:
+    """How one part of a task is updated."""
+
+    key: str
+    settings: Optimization
+    optimizer: Recipe
+
+
+def parts_of(solver: Solver) -> dict[str, Part]:
+    given = {MAIN: ("solver", solver)} | {name: (f"solver.parts.{name}", part) for name, part in solver.parts.items()}
+    return {
+        name: Part(key, settings, optimizer_recipe(f"{key}.optimizer", settings.optimizer))
+        for name, (key, settings) in given.items()
+    }
 
 
 def optimizer_recipe(key: str, config: Optimizer) -> Recipe:
@@ -41,6 +59,15 @@ def optimizer_recipe(key: str, config: Optimizer) -> Recipe:
 
 def base_rate(recipe: Recipe) -> float:
     return float(_sample(recipe).defaults["lr"])
+
+
+def state_slots(recipe: Recipe) -> int:
+    """How many numbers the optimizer keeps for each parameter."""
+    parameter = nn.Parameter(torch.ones(2, 2))
+    parameter.grad = torch.ones(2, 2)
+    optimizer = recipe.build([parameter])
+    optimizer.step()
+    return sum(isinstance(kept, Tensor) and kept.shape == (2, 2) for kept in optimizer.state[parameter].values())
 
 
 def build_optimizer(recipe: Recipe, config: Optimizer, module: nn.Module) -> torch.optim.Optimizer:

@@ -14,30 +14,35 @@ from dstrain.config.schema import Config
 from dstrain.config.targets import resolve
 from dstrain.data.loader import BatchLayout
 from dstrain.engine.layout import Layout, choose_layout
+from dstrain.engine.recompute.budget import in_units
 from dstrain.engine.start import this_device
 from dstrain.errors import StopRequestedError, UserError
 from dstrain.job import Job
 from dstrain.ops import ranks
 from dstrain.report.folder import RunFolder
 from dstrain.report.reporter import Reporter, ReportOptions
-from dstrain.solver.assembly import Assembly, assemble
+from dstrain.solver.assembly import Assembly
 from dstrain.solver.batches import batch_layout, evaluation_batch
 from dstrain.solver.evaluation import Evaluator
 from dstrain.solver.identity import describe_run
 from dstrain.solver.keeper import Keeper
 from dstrain.solver.loaders import Loaders, validation_loader
 from dstrain.solver.loop import Loop
-from dstrain.solver.optimizers import base_rate, optimizer_recipe
+from dstrain.solver.optimizers import Part, base_rate, parts_of
+from dstrain.solver.planning.decision import record
 from dstrain.solver.progress import Progress
 from dstrain.solver.restoring import load_weights, resume, start_afresh
 from dstrain.solver.schedules import SCHEDULES, Constant, Horizon
 from dstrain.solver.services import SolverServices
-from dstrain.solver.trainer import Trainer, optimizations
+from dstrain.solver.setup import Setup, set_up
+from dstrain.solver.trainer import Trainer
 from dstrain.tasks import TASKS, Phase
 from dstrain.tasks.base import MAIN
 
 # Downloading a model or listing a large data set shows no progress.
 SET_UP_SECONDS = 3600
+
+Parts = dict[str, Part]
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +67,8 @@ def run(request: Request, job: Job) -> bool:
     layout = choose_layout(config, this_device())
     phase = None if request.phase == "eval" else _find_phase(config, request.phase)
     trains = phase and (phase.trains or not phase.work)
-    if trains:
-        require_trainable(config)
-    elif not phase and not config.dataloader.val:
+    parts = require_trainable(config) if trains else parts_of(config.solver)
+    if not phase and not config.dataloader.val:
         raise UserError("dataloader.val: is required for --evaluate.")
     _tune_kernels(config.solver.deterministic)
     cleanup = ExitStack()
@@ -77,7 +81,7 @@ def run(request: Request, job: Job) -> bool:
         request = replace(request, load_path=request.load_path or request.folder)
     elif trains and config.load_path:
         request = replace(request, load_path=Location.parse(config.load_path))
-    finished = (_train if trains else _examine)(request, phase, layout, folder, job, cleanup)
+    finished = (_train if trains else _examine)(request, phase, parts, layout, folder, job, cleanup)
     ranks.barrier()
     job.relax()
     cleanup.close()
@@ -91,18 +95,20 @@ def _find_phase(config: Config, name: str) -> Phase:
     return phases[name]
 
 
-def _train(request: Request, phase: Any, layout: Layout, folder: RunFolder, job: Job, cleanup: ExitStack) -> bool:
+def _train(
+    request: Request, phase: Any, parts: Parts, layout: Layout, folder: RunFolder, job: Job, cleanup: ExitStack
+) -> bool:
     config, solver = request.config, request.config.solver
     folder.require_fit_for_training(request.resume)
     weights = open_weights(request.load_path) if request.load_path and not folder.steps else None
-    assembly = assemble(config, pretrained=not folder.steps)
-    batches = batch_layout(config.dataloader, assembly.task.sample_group)
+    setup = set_up(config, parts, layout, folder.location if folder.steps else None, pretrained=not folder.steps)
+    assembly, batches = setup.assembly, setup.batches
     loaders = Loaders(config, assembly.train_set, assembly.val_set, batches, layout.device)
     cleanup.callback(loaders.close)
-    schedules = _schedules(config, layout, loaders)
+    schedules = _schedules(config, parts, layout, loaders)
     identity = describe_run(config, assembly)
-    trainer = cleanup.enter_context(closing(Trainer(assembly.task, solver, layout, batches)))
-    keeper = Keeper(folder, trainer, schedules, identity, solver, job)
+    trainer = cleanup.enter_context(closing(setup.trainer()))
+    keeper = Keeper(folder, trainer, schedules, identity, solver, job, setup.plan.save_buffer)
     cleanup.callback(keeper.saver.close)
 
     progress = Progress()
@@ -119,7 +125,8 @@ def _train(request: Request, phase: Any, layout: Layout, folder: RunFolder, job:
         phase.work(assembly.task)
 
     _describe(folder, config, trainer, assembly, progress)
-    log.info(_plan(assembly, layout, batches, loaders.total_steps, folder))
+    record(setup.planner, setup.plan, folder.location)
+    log.info(_announcement(setup, loaders.total_steps, folder))
     reporter = Reporter(folder, request.report, layout.device, layout.precision.name, batches.global_batch_size)
     reporter.start(progress.step, loaders.total_steps, loaders.steps_per_epoch, loaders.image_size)
     job.on_failure(lambda failure: keeper.saver.linger(failure.grace_seconds))
@@ -134,7 +141,7 @@ def _train(request: Request, phase: Any, layout: Layout, folder: RunFolder, job:
 
 
 def _examine(
-    request: Request, phase: Phase | None, layout: Layout, folder: RunFolder, job: Job, cleanup: ExitStack
+    request: Request, phase: Any, parts: Parts, layout: Layout, folder: RunFolder, job: Job, cleanup: ExitStack
 ) -> bool:
     """Evaluate given weights, or hand them to a phase of the task that trains nothing."""
     config, weights = request.config, None
@@ -145,13 +152,12 @@ def _examine(
         # As in training, --auto_resume makes the run's own checkpoint win.
         own = request.auto_resume and folder.steps
         weights = open_weights(folder.location if own else request.load_path or folder.location)
-    assembly = assemble(config, pretrained=False)
-    batch = evaluation_batch(config.dataloader)
+    setup = set_up(_for_inference(config), parts, layout, None, pretrained=False)
+    assembly, batches, solver = setup.assembly, setup.batches, config.solver
     if not phase:
-        loader = cleanup.enter_context(closing(validation_loader(config, assembly.val_set, layout.device, batch)))
-    batches = BatchLayout(ranks.rank(), ranks.world_size(), batch * ranks.world_size(), batch)
-    solver = config.solver.model_copy(update={"ema": None})
-    trainer = cleanup.enter_context(closing(Trainer(assembly.task, solver, layout, batches)))
+        size = config.dataloader.eval_batch_size or batches.micro_batch_size
+        loader = cleanup.enter_context(closing(validation_loader(config, assembly.val_set, layout.device, size)))
+    trainer = cleanup.enter_context(closing(setup.trainer()))
     assembly.task.solver = SolverServices(config, assembly, trainer, job, folder.location, folder.location)
     if weights:
         load_weights(weights, trainer.state, whole=True)
@@ -171,6 +177,16 @@ def _examine(
     return True
 
 
+def _for_inference(config: Config) -> Config:
+    """Any number of ranks can evaluate, whatever the batch of the training."""
+    config = config.model_copy(deep=True)
+    loader, batch = config.dataloader, evaluation_batch(config.dataloader)
+    batch += batch % 2  # a task may take its samples in pairs
+    loader.global_batch_size, loader.micro_batch_size = batch * ranks.world_size(), "auto"
+    config.solver.ema = None
+    return config
+
+
 def _describe(folder: RunFolder, config: Config, trainer: Trainer, assembly: Assembly, progress: Progress) -> None:
     saved = config.model_copy(deep=True)
     if trainer.layout.user_json.derived_micro_batch:
@@ -179,7 +195,7 @@ def _describe(folder: RunFolder, config: Config, trainer: Trainer, assembly: Ass
     folder.begin(saved, deepspeed_json, assembly.inputs, progress.step, progress.evaluated_step)
 
 
-def require_trainable(config: Config) -> None:
+def require_trainable(config: Config) -> Parts:
     """What can be checked before anything is built or written."""
     solver, loader = config.solver, config.dataloader
     if not loader.train:
@@ -187,9 +203,9 @@ def require_trainable(config: Config) -> None:
     if not (solver.max_epochs or solver.max_iterations):
         raise UserError("solver: give max_epochs or max_iterations.")
     batch_layout(loader)
-    for key, part in optimizations(solver).values():
-        optimizer_recipe(f"{key}.optimizer", part.optimizer)
-        resolve(f"{key}.scheduler", part.scheduler, SCHEDULES, positional=1)
+    for part in (parts := parts_of(solver)).values():
+        resolve(f"{part.key}.scheduler", part.settings.scheduler, SCHEDULES, positional=1)
+    return parts
 
 
 def _begin_work(job: Job, stall_timeout: float) -> None:
@@ -204,23 +220,25 @@ def _tune_kernels(deterministic: bool) -> None:
         torch.use_deterministic_algorithms(True)
 
 
-def _schedules(config: Config, layout: Layout, loaders: Loaders) -> dict[str, Constant]:
+def _schedules(config: Config, parts: Parts, layout: Layout, loaders: Loaders) -> dict[str, Constant]:
     schedules = {}
-    for name, (key, part) in optimizations(config.solver).items():
-        rate = base_rate(optimizer_recipe(f"{key}.optimizer", part.optimizer))
+    for name, part in parts.items():
+        rate = base_rate(part.optimizer)
         if name == MAIN:
             layout.user_json.merge_schedule(config, loaders.total_steps, rate)
-        recipe = resolve(f"{key}.scheduler", part.scheduler, SCHEDULES, positional=1)
+        recipe = resolve(f"{part.key}.scheduler", part.settings.scheduler, SCHEDULES, positional=1)
         schedules[name] = recipe.build(Horizon(loaders.total_steps, loaders.steps_per_epoch, rate))
     return schedules
 
 
-def _plan(assembly: Assembly, layout: Layout, batches: BatchLayout, total_steps: int, folder: RunFolder) -> str:
+def _announcement(setup: Setup, total_steps: int, folder: RunFolder) -> str:
+    assembly, layout, batches = setup.assembly, setup.planner.layout, setup.batches
     parameters = sum(getattr(p, "ds_numel", p.numel()) for p in assembly.task.model.parameters())
     return (
         f"Training {parameters:,} parameters on {layout}, in {folder.location}\n"
         f"{len(assembly.train_set):,} samples, {total_steps:,} updates of {batches.global_batch_size} "
-        f"(micro-batch {batches.micro_batch_size}, accumulation {batches.accumulation})"
+        f"(micro-batch {batches.micro_batch_size}, accumulation {batches.accumulation}), "
+        f"with a predicted peak of {in_units(setup.plan.peak)} per rank"
     )
 
 

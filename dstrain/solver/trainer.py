@@ -15,20 +15,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from dstrain.config.schema import Optimization, Solver
+from dstrain.config.schema import Solver
 from dstrain.data.loader import BatchLayout
 from dstrain.engine.buffers import Buffers, together
 from dstrain.engine.ema import Ema
 from dstrain.engine.layout import Layout
 from dstrain.engine.learner import Learner
-from dstrain.engine.recompute import recompute_in_backward, repeated_blocks
+from dstrain.engine.placement import place
+from dstrain.engine.recompute.blocks import recompute_in_backward, repeated_blocks
+from dstrain.engine.recompute.budget import Budget
 from dstrain.engine.state import State, whole_weights
-from dstrain.errors import UserError, name_some, suggest
-from dstrain.ops import accelerate_depthwise, ranks
+from dstrain.ops import ranks
 from dstrain.ops.batch_norm import adapt_batch_norms
-from dstrain.ops.tensors import put_values
-from dstrain.solver.groups import freeze
-from dstrain.solver.optimizers import build_optimizer, follow_shards, optimizer_recipe
+from dstrain.solver.optimizers import Part, build_optimizer, follow_shards
 from dstrain.tasks.base import MAIN, Loss, Pass, Step, Task
 
 T = TypeVar("T")
@@ -46,28 +45,24 @@ class Outcome:
         return math.isfinite(self.grad_norm)
 
 
-def optimizations(solver: Solver) -> dict[str, tuple[str, Optimization]]:
-    """For each part, its key in the config and its settings."""
-    return {MAIN: ("solver", solver)} | {name: (f"solver.parts.{name}", part) for name, part in solver.parts.items()}
-
-
 class Trainer:
-    def __init__(self, task: Task, solver: Solver, layout: Layout, batches: BatchLayout) -> None:
-        self.task, self.layout, self.batches = task, layout, batches
-        parts, settings = task.parts(), optimizations(solver)
-        for name in parts.keys() ^ settings.keys():
-            problem = "is required by this task." if name in parts else f"unknown key. {suggest(name, parts)}"
-            raise UserError(f"solver.parts.{name}: {problem}")
-        self._frozen_norms = [
-            norm for name, (key, part) in settings.items() for norm in freeze(f"{key}.freeze", parts[name], part.freeze)
-        ]
-        in_parts = {parameter for part in parts.values() for parameter in part.parameters()}
-        if strays := [name for name, p in task.named_parameters() if p.requires_grad and p not in in_parts]:
-            raise UserError(f"task: no optimizer trains {name_some(strays)}. Freeze them, or list them in parts().")
+    def __init__(
+        self,
+        task: Task,
+        solver: Solver,
+        parts: dict[str, Part],
+        layout: Layout,
+        batches: BatchLayout,
+        frozen_norms: list[nn.Module],
+    ) -> None:
+        self.task, self.layout, self.batches, self._frozen_norms = task, layout, batches, frozen_norms
         self.unset = [name for name, parameter in task.named_parameters() if parameter.is_meta]
         """Parameters that were built without values."""
-        _prepare(task, in_parts, solver, layout)
-        self.learners = {name: self._learner(parts[name], *settings[name]) for name in parts}
+        _put_on_device(task, layout)
+        _adapt(task, solver, layout)
+        self.learners = {name: self._learner(module, parts[name]) for name, module in task.parts().items()}
+        limit, sharded = solver.activation_checkpointing, [p for p in task.parameters() if hasattr(p, "ds_id")]
+        self._budget = Budget(limit, sharded) if isinstance(limit, int) else None
         self.buffers = Buffers(task)
         self.buffers.remember()
         self.ema = Ema(self.learners[MAIN], self.buffers, solver.ema.decay) if solver.ema else None
@@ -84,8 +79,8 @@ class Trainer:
         losses: dict[str, Any] = Counter()
         for number, batch in enumerate(micro_batches):
             within = replace(step, shared={}, micro_batch=number)
-            for one in passes:
-                for name, share in self._take_pass(one, batch, within, counts).items():
+            for place_in_batch, one in enumerate(passes):
+                for name, share in self._take_pass(one, place_in_batch, batch, within, counts).items():
                     losses[name] += share
         active = dict.fromkeys(one.part for one in passes)
         norms = [self.learners[part].step(rate_factors[part]) for part in active]
@@ -126,10 +121,9 @@ class Trainer:
         for learner in reversed(self.learners.values()):
             learner.close()
 
-    def _learner(self, module: nn.Module, key: str, settings: Optimization) -> Learner:
-        recipe = optimizer_recipe(f"{key}.optimizer", settings.optimizer)
-        optimizer = build_optimizer(recipe, settings.optimizer, module)
-        clip, names = settings.clip_grad_norm or 0.0, {p: name for name, p in self.task.named_parameters()}
+    def _learner(self, module: nn.Module, part: Part) -> Learner:
+        optimizer = build_optimizer(part.optimizer, part.settings.optimizer, module)
+        clip, names = part.settings.clip_grad_norm or 0.0, {p: name for name, p in self.task.named_parameters()}
         json = self.layout.deepspeed_json(module, self.batches.micro_batch_size, self.batches.accumulation, clip)
         learner = Learner(module, optimizer, names, self.layout, json, clip)
         follow_shards(optimizer, learner.partitions)
@@ -154,7 +148,7 @@ class Trainer:
             counts = ranks.sum_numbers(dict(counts))
         return {"samples": self.batches.global_batch_size, **counts}
 
-    def _take_pass(self, one: Pass, batch: Any, step: Step, counts: dict[str, float]) -> dict[str, Tensor]:
+    def _take_pass(self, one: Pass, number: int, batch: Any, step: Step, counts: dict[str, float]) -> dict[str, Tensor]:
         def weight(loss: Loss) -> float:
             return 1 / (counts[loss.per] or 1)
 
@@ -162,7 +156,9 @@ class Trainer:
         with _without_gradients(others):
             # DeepSpeed averages over the ranks, whereas their shares should add up.
             loss = self.learners[one.part].run(
-                partial(one.loss, batch, step), lambda loss: loss.total.float() * (weight(loss) * ranks.world_size())
+                partial(one.loss, batch, step),
+                lambda loss: loss.total.float() * (weight(loss) * ranks.world_size()),
+                self._budget and self._budget.forward_pass(number),
             )
         sums = {"loss" if one.part == MAIN else f"{one.part}_loss": loss.total} | loss.terms
         return {name: total.detach().float() * weight(loss) for name, total in sums.items()}
@@ -177,19 +173,19 @@ def _without_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
         parameter.requires_grad_(True)
 
 
-def _prepare(task: Task, in_parts: set[nn.Parameter], solver: Solver, layout: Layout) -> None:
+def _put_on_device(task: Task, layout: Layout) -> None:
+    """But for the weights that ZeRO-3 shards, which its learners place."""
+    in_parts = {parameter for part in task.parts().values() for parameter in part.parameters()}
     for parameter in task.parameters():
-        # DeepSpeed flattens weights, and refuses channels_last ones. Convolutions follow their inputs' layout anyway.
-        # `contiguous()` would leave the strides of a 1×1 kernel as they are.
-        dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
-        if parameter.is_meta:
-            put_values(parameter, torch.zeros(parameter.shape, dtype=dtype))
-        else:
-            parameter.data = parameter.data.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    task.to(layout.device)
+        if layout.stage < 3 or parameter not in in_parts:
+            place(parameter, layout.device)
+    for buffer in task.buffers():
+        buffer.data = buffer.data.to(layout.device)
     if ranks.world_size() > 1:
         together([*task.buffers(), *(p for p in task.parameters() if p not in in_parts)], ranks.broadcast)
-    accelerate_depthwise(task)
+
+
+def _adapt(task: Task, solver: Solver, layout: Layout) -> None:
     half_weights = layout.precision.half_weights
     adapt_batch_norms(task, synchronise=solver.sync_bn, half_weights=half_weights)
     if half_weights:

@@ -74,6 +74,10 @@ class Task(nn.Module):
     def validation_data(self, dataset: Any) -> Any:
         return dataset
 
+    def sample_batch(self, dataset: Any, count: int) -> Any:
+        """A made-up batch of the costliest kind, by which memory is planned. By default the first samples are read."""
+        return None
+
     def starting_weights(self) -> Weights | None:
         """What a new run reads into its model, a rank's share at a time. It must hold any parameter that is on meta."""
         return None

@@ -48,7 +48,7 @@ STAGES = ["zero0", "zero1", "zero2", "zero3"]
 
 def config(layout="zero0", optimizer=None, **changes):
     """The base config, where a keyword such as `solver__ema` sets that key."""
-    tree = copy.deepcopy(BASE) | {"deepspeed": copy.deepcopy(LAYOUTS[layout] if isinstance(layout, str) else layout)}
+    tree = copy.deepcopy(BASE) | {"deepspeed": copy.deepcopy(LAYOUTS.get(str(layout), layout))}
     if optimizer:
         tree["solver"]["optimizer"] = {"target": optimizer, "params": dict(OPTIMIZERS[optimizer])}
     for key, value in changes.items():

@@ -104,7 +104,7 @@ class Tape(TorchDispatchMode):
         result = self.run(operator, args, kwargs)
         seconds = self._clock(given) - began
 
-        per_sample, results = any(self.value_of(t).per_sample for t in given if not _sharded(t)), tensors_in(result)
+        per_sample, results = any(self.value_of(t).per_sample for t in given if _sharded(t) is None), tensors_in(result)
         known = {StorageWeakRef(tensor.untyped_storage()) for tensor in given}
         for place, tensor in enumerate([*written, *results]):
             key = StorageWeakRef(storage := tensor.untyped_storage())

@@ -1,0 +1,103 @@
+"""The bytes that weights, gradients and optimizer state take on one rank, by ZeRO stage and offload."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+_LARGEST_BUCKET = 50_000_000
+_SMALLEST_BUCKET = 1_000_000
+_SUB_GROUP = 100_000_000
+
+
+@dataclass(frozen=True)
+class Elements:
+    """Counts of one part's parameters."""
+
+    trained: int
+    frozen: int
+    largest_layer: int
+    tensors: int
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Elements":
+        sizes = [(parameter.numel(), parameter.requires_grad) for parameter in module.parameters()]
+        layers = (sum(p.numel() for p in layer.parameters(recurse=False)) for layer in module.modules())
+        trained = sum(size for size, learns in sizes if learns)
+        return cls(trained, sum(size for size, _ in sizes) - trained, max(layers), len(sizes))
+
+    @property
+    def total(self) -> int:
+        return self.trained + self.frozen
+
+
+@dataclass(frozen=True)
+class Footprint:
+    resident: int = 0
+    """On the device throughout."""
+    gradients: int = 0
+    """Whole gradients, which exist from a backward pass to the end of the update."""
+    in_pass: int = 0
+    """One layer's gathered weights and their gradient."""
+    buffers: int = 0
+    """Buckets and prefetched weights."""
+    in_step: int = 0
+    """What the optimizer's step needs besides."""
+    host: int = 0
+    saved: int = 0
+    """This rank's share of a checkpoint."""
+
+    @property
+    def model_state(self) -> int:
+        return self.resident + self.gradients + self.in_pass
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+def with_sizes(zero: dict[str, Any], elements: Elements, world_size: int) -> dict[str, Any]:
+    """DeepSpeed's own buffers take gigabytes whatever the model, and keep one of a billion parameters gathered."""
+    if zero["stage"] < 3:
+        return {"reduce_bucket_size": min(elements.total + 1024 * elements.tensors, _LARGEST_BUCKET)} | zero
+    sliver = max(elements.total // (16 * world_size), _SMALLEST_BUCKET)
+    bucket = min(sliver, _LARGEST_BUCKET)
+    return {
+        "reduce_bucket_size": bucket,
+        "stage3_prefetch_bucket_size": bucket,
+        "stage3_max_live_parameters": max(sliver, bucket) + elements.largest_layer,
+        "stage3_max_reuse_distance": sliver,
+        "sub_group_size": min(2 * sliver, _SUB_GROUP),
+    } | zero
+
+
+def footprint(
+    elements: Elements, zero: dict[str, Any], world_size: int, width: int, gradient_width: int, slots: int, ema: bool
+) -> Footprint:
+    """`width` is the bytes of a working weight, and `slots` the optimizer's fp32 values for each parameter."""
+    zero, trained = with_sizes(zero, elements, world_size), elements.trained
+    stage, share, several = zero["stage"], -(-trained // world_size), world_size > 1
+    weights, state = width * elements.total, 4 * (slots + ema)
+    saved = (4 + state) * share + 4 * elements.frozen // world_size
+    bucket = width * min(zero["reduce_bucket_size"], trained)
+    if stage == 0:
+        return Footprint(weights + state * trained, 4 * trained, in_step=several * 4 * min(trained, 2**24), saved=saved)
+
+    homes = {"device": 0, "cpu": 0, "nvme": 0}
+    optimizer_home = zero.get("offload_optimizer", {}).get("device", "device")
+    homes[optimizer_home] += (4 + state) * share
+    homes[optimizer_home] += 4 * share if optimizer_home != "device" else gradient_width * share * (stage == 3)
+    if stage == 3:
+        homes[zero.get("offload_param", {}).get("device", "device")] += weights // world_size
+        prefetched = width * min(
+            zero["stage3_prefetch_bucket_size"] + zero["stage3_max_reuse_distance"], elements.total
+        )
+        layer, buffers = 2 * width * elements.largest_layer, (2 * bucket + prefetched) * several
+        in_step = 4 * min(zero["sub_group_size"] + elements.largest_layer // world_size, share)
+        return Footprint(
+            homes["device"], 0, layer, buffers, in_step * (optimizer_home == "device"), homes["cpu"], saved
+        )
+
+    on_device = optimizer_home == "device"
+    gradients = width * trained if stage == 1 else gradient_width * share * on_device
+    layer, in_step = (stage == 2) * width * elements.largest_layer, 4 * share * on_device
+    return Footprint(weights + homes["device"], gradients, layer, bucket, in_step, homes["cpu"], saved)

@@ -1,0 +1,82 @@
+"""From a config to a task that is built and planned, and from there to its trainer."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from torch import nn
+
+from dstrain.checkpoint.location import Location
+from dstrain.config.schema import Config
+from dstrain.data.images import ImageSet
+from dstrain.data.loader import BatchLayout
+from dstrain.engine.layout import Layout
+from dstrain.engine.sharded_build import is_hollow, sharded_build
+from dstrain.errors import UserError, name_some, suggest
+from dstrain.ops import accelerate_depthwise, ranks
+from dstrain.solver.assembly import Assembly, assemble
+from dstrain.solver.groups import freeze
+from dstrain.solver.optimizers import Part
+from dstrain.solver.planning.decision import decide
+from dstrain.solver.planning.hardware import this_hardware
+from dstrain.solver.planning.options import Option
+from dstrain.solver.planning.planner import Planner
+from dstrain.solver.trainer import Trainer
+from dstrain.tasks import Task
+
+
+@dataclass(frozen=True)
+class Setup:
+    assembly: Assembly
+    planner: Planner
+    plan: Option
+    batches: BatchLayout
+    frozen_norms: list[nn.Module]
+
+    def trainer(self) -> Trainer:
+        planner = self.planner
+        solver = planner.config.solver.model_copy(
+            update={"activation_checkpointing": self.plan.activation_checkpointing}
+        )
+        return Trainer(self.assembly.task, solver, planner.parts, planner.layout, self.batches, self.frozen_norms)
+
+
+def set_up(config: Config, parts: dict[str, Part], layout: Layout, resumed: Location | None, pretrained: bool) -> Setup:
+    """With `deepspeed: auto`, `layout` becomes the one that is chosen."""
+    limit = config.solver.memory_limit
+    # Before the stage is chosen, a model is sharded only once it is too large to be held whole.
+    whole = 0 if layout.stage == 3 else this_hardware(layout.device, limit).host_memory // 4
+    building = partial(sharded_build, min(whole, (limit or whole * 8) // 8))
+    assembly = assemble(config, pretrained=pretrained, building=building)
+    frozen_norms = prepare(assembly.task, parts)
+    for dataset in assembly.given_sets.values() if limit and layout.device.type == "cpu" else []:
+        if isinstance(dataset, ImageSet) and dataset.cache == "auto":
+            dataset.cache = False  # it would grow into the memory that the plan gives away
+    weight_bytes = sum(
+        p.nbytes // ranks.world_size() if is_hollow(p) else p.nbytes
+        for p in assembly.task.parameters()
+        if not p.is_meta
+    )
+    hardware = this_hardware(layout.device, limit, weight_bytes + sum(b.nbytes for b in assembly.task.buffers()))
+    planner = Planner(config, assembly, parts, layout, hardware, layout.device)
+    plan = decide(planner, resumed)
+    if config.deepspeed == "auto":
+        layout.become(layout.as_bundled(plan.deepspeed))
+    total = config.dataloader.global_batch_size or 0
+    batches = BatchLayout(ranks.rank(), ranks.world_size(), total, plan.micro_batch_size)
+    return Setup(assembly, planner, plan, batches, frozen_norms)
+
+
+def prepare(task: Task, parts: dict[str, Part]) -> list[nn.Module]:
+    """Settle what is trained and by which operators. Returns the norm layers whose statistics stand still."""
+    modules = task.parts()
+    for name in modules.keys() ^ parts.keys():
+        problem = "is required by this task." if name in modules else f"unknown key. {suggest(name, modules)}"
+        raise UserError(f"solver.parts.{name}: {problem}")
+    norms = [
+        n for name, part in parts.items() for n in freeze(f"{part.key}.freeze", modules[name], part.settings.freeze)
+    ]
+    in_parts = {parameter for module in modules.values() for parameter in module.parameters()}
+    if strays := [name for name, p in task.named_parameters() if p.requires_grad and p not in in_parts]:
+        raise UserError(f"task: no optimizer trains {name_some(strays)}. Freeze them, or list them in parts().")
+    accelerate_depthwise(task)
+    return norms
