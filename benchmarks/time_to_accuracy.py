@@ -22,7 +22,7 @@ def config_of(contender: str, data: Path, seed: int, epochs: int | None) -> dict
     for split in ("train", "val"):
         config["dataloader"][split]["params"]["root"] = str(data / split)
     if contender != "recipe":
-        del config["dataloader"]["progressive_sizes"]
+        del config["dataloader"]["progressive_sizes"], config["dataloader"]["val"]["params"]["size"]
     config["solver"]["max_epochs"] = epochs or config["solver"]["max_epochs"]
     return dict(config)
 

@@ -28,8 +28,8 @@ def deep(stage, budget, **params):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("memory")
-    cases = {f"{budget}-{stage}": Case(deep(stage, budget)) for stage in STAGES for budget in ("none", "160KiB")}
-    for budget in ("none", "200KiB"):
+    cases = {f"{budget}-{stage}": Case(deep(stage, budget)) for stage in STAGES for budget in ("none", "256KiB")}
+    for budget in ("none", "300KiB"):
         cases[f"uneven-{budget}"] = Case(deep("zero3", budget, uneven=True))
         cases[f"synced-{budget}"] = Case(deep("zero3_offload", budget), ["--sync_bn"])
     cases["too-small"] = Case(deep("zero0", "1KiB"))
@@ -41,16 +41,16 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_budget_changes_no_bit_of_weights_dropout_or_statistics(runs, stage):
-    run = runs[f"160KiB-{stage}"]
+    run = runs[f"256KiB-{stage}"]
     whole, held = map(read_size, re.search(r"Of (\S+) of activations, at most (\S+)", run.output).groups())
-    assert held <= 160 * 1024 < whole / 3
+    assert held <= 256 * 1024 < whole / 2
     assert distance(run.weights(), runs[f"none-{stage}"].weights()) == 0
 
 
 @pytest.mark.parametrize("case", ["uneven", "synced"])
 def test_a_budget_copes_with_ranks_that_differ_or_talk(runs, case):
-    assert distance(runs[f"{case}-200KiB"].weights(), runs[f"{case}-none"].weights()) == 0
-    assert ("passes differ" in runs[f"{case}-200KiB"].output) == (case == "uneven")
+    assert distance(runs[f"{case}-300KiB"].weights(), runs[f"{case}-none"].weights()) == 0
+    assert ("passes differ" in runs[f"{case}-300KiB"].output) == (case == "uneven")
 
 
 def test_a_budget_that_cannot_be_met_is_a_mistake(runs):

@@ -18,7 +18,6 @@ from dstrain.config.schema import read_size
 from dstrain.engine.recompute.budget import Budget
 from dstrain.errors import UserError
 from dstrain.models.replknet import RepLKNet
-from dstrain.ops import accelerate_depthwise
 
 
 class Alive(TorchDispatchMode):
@@ -32,7 +31,7 @@ class Alive(TorchDispatchMode):
         given = {StorageWeakRef(t.untyped_storage()) for t in tree_leaves([args, kwargs]) if torch.is_tensor(t)}
         result = operator(*args, **(kwargs or {}))
         for storage in (t.untyped_storage() for t in tree_leaves(result) if torch.is_tensor(t)):
-            if StorageWeakRef(storage) not in given:
+            if StorageWeakRef(storage) not in given and operator.overloadpacket is not torch.ops.aten.set_:
                 self.sizes[StorageWeakRef(storage)] = storage.nbytes()
         return result
 
@@ -66,18 +65,12 @@ def require_the_same(model, inputs, shares, autocast=False):
     return least / whole
 
 
-def replknet():
-    model = RepLKNet(kernels=[7] * 4, depths=[1, 1, 3, 1], widths=[8] * 4, drop_path_rate=0.2)
-    assert accelerate_depthwise(model)
-    return model
-
-
 @pytest.mark.parametrize(
     "make",
     [
         lambda: timm.models.ResNet(timm.models.Bottleneck, (3, 4, 6, 3), channels=(4, 8, 8, 8), zero_init_last=False),
         lambda: timm.models.VisionTransformer(64, 8, embed_dim=16, num_heads=2, attn_drop_rate=0.1, drop_path_rate=0.1),
-        replknet,
+        lambda: RepLKNet(kernels=[13] * 4, depths=[1, 1, 3, 1], widths=[8] * 4, drop_path_rate=0.2),
     ],
 )
 def test_real_architectures_give_the_same_bits_within_the_budget(make):

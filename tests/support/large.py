@@ -23,12 +23,12 @@ class Awkward(nn.Module):
         self.twin.weight = self.layers[0].weight
         nn.init.trunc_normal_(self.position, std=0.1)
         for number, layer in enumerate(self.layers):
-            layer.weight.data.normal_(std=0.2)
+            layer.weight.data.normal_(std=0.05)
             layer.weight.data = layer.weight.data / (1 + number)
         with torch.no_grad():
             row = self.embed.weight[3]
             self.apply(lambda module: isinstance(module, nn.Linear) and module.weight.mul_(1.1))
-            row.copy_(self.position.sum())
+            row.copy_(self.position.mean())
         if note := os.environ.get("HOLLOW_SHARE"):
             with torch._C.DisableTorchFunction():
                 hollow = sum(p.numel() for p in self.parameters() if p.untyped_storage().nbytes() < p.nbytes)
