@@ -1,0 +1,124 @@
+"""Time against activation memory: budgets beside no recomputation and beside recomputing every block.
+
+Memory is the allocator's own count of bytes in use after the forward pass, above that before it.
+"""
+
+import argparse
+import copy
+import ctypes
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+
+import timm
+import torch
+import transformers
+from harness import machine
+from torch import Tensor, nn
+
+from dstrain.engine.precision import Precision, best_precision
+from dstrain.engine.recompute.blocks import recompute_in_backward, repeated_blocks
+from dstrain.engine.recompute.budget import Budget
+from dstrain.engine.start import keep_freed_memory
+from dstrain.models.replknet import replknet31b
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SHARES = (1.0, 0.75, 0.5, 0.25)
+WARM_UP = 2
+
+
+class Gpt(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.body = transformers.GPT2Model(transformers.GPT2Config(n_layer=8, n_embd=512, n_head=8, use_cache=False))
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return self.body(inputs_embeds=vectors).last_hidden_state
+
+
+MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+    "ResNet-50": (lambda: timm.create_model("resnet50"), (6, 3, 224, 224)),
+    "ViT-S": (lambda: timm.create_model("vit_small_patch16_224"), (6, 3, 224, 224)),
+    "RepLKNet-31B": (replknet31b, (2, 3, 224, 224)),
+    "GPT": (Gpt, (4, 256, 512)),
+}
+
+
+class Heap(ctypes.Structure):
+    _fields_ = [(f"field{number}", ctypes.c_size_t) for number in range(10)]
+
+
+def bytes_in_use() -> int:
+    if DEVICE.type == "cuda":
+        return torch.cuda.memory_allocated()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Heap
+    return int((heap := mallinfo()).field7 + heap.field4)  # in the heap, and mapped
+
+
+def step(model: nn.Module, inputs: Tensor, budget: Budget | None = None) -> tuple[float, int]:
+    """The seconds of a forward and backward pass, and the bytes held between them."""
+    model.zero_grad()
+    before, began = bytes_in_use(), time.perf_counter()
+    with budget.forward_pass(0) if budget else nullcontext(), Precision(best_precision(DEVICE)).autocast(DEVICE, False):
+        loss = model(inputs).float().mean()
+    held = bytes_in_use() - before
+    loss.backward()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - began, held
+
+
+def compare(name: str, rounds: int, scale: int) -> dict[str, tuple[float, float]]:
+    """For each setting, the shares of the plain pass's memory and time."""
+    make, (batch, *shape) = MODELS[name]
+    model, inputs = make().to(DEVICE), torch.randn(batch * scale, *shape, device=DEVICE)
+    inputs = inputs.contiguous(memory_format=torch.channels_last) if inputs.ndim == 4 else inputs
+    for block in repeated_blocks(every_block := copy.deepcopy(model)):
+        recompute_in_backward(block)
+    whole = [step(model, inputs)[1] for _ in range(WARM_UP)][-1]
+    settings = {"none": (model, None), "every block": (every_block, None)}
+    settings |= {f"{share:.0%}": (model, Budget(int(share * whole))) for share in SHARES}
+    found: dict[str, list[tuple[float, int]]] = {setting: [] for setting in settings}
+    for _ in range(WARM_UP + rounds):
+        for setting, (module, budget) in settings.items():
+            found[setting].append(step(module, inputs, budget))
+    seconds = {setting: statistics.median(s for s, _ in steps[WARM_UP:]) for setting, steps in found.items()}
+    print(f"{name}, batch {len(inputs)}: {whole / 2**20:.0f} MiB and {seconds['none']:.3f} s")
+    shares = {s: (max(held for _, held in found[s][1:]) / whole, seconds[s] / seconds["none"]) for s in settings}
+    for setting, (memory, duration) in shares.items():
+        print(f"  {setting:12} holds {memory:6.1%}, time {duration - 1:+.1%}", flush=True)
+    return shares
+
+
+def plot(results: dict[str, dict[str, tuple[float, float]]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 3.6), layout="tight")
+    axes = figure.add_subplot(xlabel="activations held after the forward pass, %", ylabel="added time, %")
+    for name, shares in results.items():
+        points = {setting: (100 * memory, 100 * (duration - 1)) for setting, (memory, duration) in shares.items()}
+        (line,) = axes.plot(*zip(*(points[f"{share:.0%}"] for share in SHARES), strict=True), "o-", label=name)
+        axes.plot(*points["every block"], "x", color=line.get_color(), markersize=9)
+    axes.plot([], [], "kx", label="every block")
+    axes.legend()
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", type=Path, help="a picture to write")
+    options = parser.parse_args()
+    keep_freed_memory()
+    print(machine())
+    results = {name: compare(name, options.rounds, 16 if DEVICE.type == "cuda" else 1) for name in options.models}
+    if options.plot:
+        plot(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()
