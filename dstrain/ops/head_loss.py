@@ -65,7 +65,7 @@ def _loss_and_gradients(
         chunks = -(-len(learned) * len(weight) // CHUNK_LOGITS["cuda" if hidden.is_cuda else "cpu"])
         for rows in learned.tensor_split(chunks) if chunks else []:
             inputs = hidden[rows].to(dtype)
-            loss, d_logits = score(F.linear(inputs, weight, bias), targets[rows, None], scale, cap)
+            loss, d_logits = score(_products(inputs, weight, bias), targets[rows, None], scale, cap)
             total += loss
             if wanted[0]:
                 d_hidden[rows] = (d_logits @ weight).float()
@@ -85,6 +85,13 @@ def _zeros(
         shape if w else (0,) for shape, w in zip((hidden.shape, weight.shape, weight.shape[:1]), wanted, strict=True)
     ]
     return [hidden.new_zeros(shape, dtype=torch.float32) for shape in [(), *shapes]]
+
+
+def _products(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if inputs.is_cuda:
+        return F.linear(inputs, weight, bias)
+    # A CPU writes rows as long as a vocabulary at well under its full speed, so the result is laid out transposed.
+    return (weight @ inputs.T if bias is None else torch.addmm(bias[:, None], weight, inputs.T)).T
 
 
 def _score(products: Tensor, targets: Tensor, scale: float, cap: float) -> tuple[Tensor, Tensor]:
