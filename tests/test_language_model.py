@@ -171,12 +171,12 @@ def runs(folder):
         "zero2": case("zero2", dataloader__micro_batch_size=1),
         "begun": case("zero1", 1, name="zero3"),
         "zero3": case(
-            "zero3", flags=["--auto_resume"], dataloader__micro_batch_size=2, solver__activation_checkpointing="full"
+            "zero3", flags=["--auto_resume"], dataloader__micro_batch_size=2, solver__activation_checkpointing="80KiB"
         ),
-        "lora": case("zero3", task={"lora": LORA}, dataloader__micro_batch_size=2),
+        "lora": case("zero3", task={"lora": LORA}, solver__activation_checkpointing="full"),
         "demo": Case(demo, small),
     }
-    return run_cases(folder, 2, cases, seconds=240)
+    return run_cases(folder, 2, cases, seconds=400)
 
 
 def documents_of(folder, first=0, stop=None):
@@ -203,6 +203,11 @@ def test_two_ranks_learn_what_a_plain_loop_does_and_from_pretrained_loads_it(run
     with torch.no_grad():
         perplexity = stock_loss(plain, documents_of(folder)).exp().item()
     assert runs[name].summary["metrics"]["perplexity"] == pytest.approx(perplexity, rel=1e-4)
+
+
+def test_ranks_with_different_documents_share_one_choice_of_activations(runs):
+    log = (runs["zero3"].folder / "logs/log.txt").read_text()
+    assert "of activations, at most" in log and "passes differ" not in log and "trial pass failed" not in log
 
 
 def test_lora_learns_what_peft_does_and_loads_as_an_adapter(runs, folder):

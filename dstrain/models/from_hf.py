@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from dstrain.config.targets import Recipe, check_params
 from dstrain.errors import UserError, needing_extra, suggest
+from dstrain.ops.tensors import parameters_on_meta
 
 with needing_extra("lm"):
     import transformers
@@ -108,7 +108,7 @@ def _telling_bad_values() -> Iterator[None]:
 
 
 def _build(config: Any, origin: Origin | None) -> nn.Module:
-    with _telling_bad_values(), _parameters_on_meta() if origin and origin.pretrained else nullcontext():
+    with _telling_bad_values(), parameters_on_meta() if origin and origin.pretrained else nullcontext():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     model.origin = origin
     if origin and origin.pretrained:
@@ -117,12 +117,3 @@ def _build(config: Any, origin: Origin | None) -> nn.Module:
                 origin.name, revision=origin.revision
             )
     return model
-
-
-def _parameters_on_meta() -> Any:
-    """Buffers stay real, since no file holds those that are computed, such as rotary frequencies."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    return register_module_parameter_registration_hook(to_meta)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 IGNORED = -100
 # The logits of one chunk. Each chunk reads the whole head three times, so small ones are slow.
@@ -85,6 +86,11 @@ def _zeros(
         shape if w else (0,) for shape, w in zip((hidden.shape, weight.shape, weight.shape[:1]), wanted, strict=True)
     ]
     return [hidden.new_zeros(shape, dtype=torch.float32) for shape in [(), *shapes]]
+
+
+@register_flop_formula(torch.ops.dstrain.head_loss)
+def _forward_flops(hidden: torch.Size, weight: torch.Size, *rest: Any, **others: Any) -> int:
+    return 2 * hidden.numel() * weight[0]
 
 
 def _products(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

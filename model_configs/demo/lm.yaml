@@ -8,7 +8,7 @@ dataloader:
   val: {target: python_manual, params: {length: 128, part: [0.95, 1]}}
   global_batch_size: 16
 solver:
-  max_iterations: 300
+  max_iterations: 200
   eval_iterations: 100
   save_iterations: 100
   clip_grad_norm: 1

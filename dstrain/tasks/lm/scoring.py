@@ -1,7 +1,7 @@
 """Teaching a transformers model to take packed rows and return their summed loss."""
 
 import logging
-from functools import wraps
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -30,13 +30,7 @@ class Scorer:
             self.head.linear.forward = self.head.forward  # type: ignore[method-assign, assignment]
         else:
             log.warning(f"{type(model).__name__} has no plain linear head, so all its logits are held at once.")
-
-        @wraps(model.forward)  # `generate` reads the signature
-        def forward(*args: Any, rows: tuple[Tensor, ...] | None = None, **kwargs: Any) -> Any:
-            self._choose_attention(packed=rows is not None)
-            return self._stock_forward(*args, **kwargs) if rows is None else self._loss(*rows)
-
-        model.forward = forward
+        model.forward = update_wrapper(partial(self._forward), model.forward)  # `generate` reads the signature
 
     def run_stock_operators(self, tokens: Tensor) -> None:
         """A forward pass whose operations can be counted, still without holding all logits."""
@@ -46,6 +40,10 @@ class Scorer:
             return
         for part in self.head.body(input_ids=tokens, use_cache=False)[0].split(_PROBED_TOKENS, dim=1):
             self.head.linear(part)
+
+    def _forward(self, *args: Any, rows: tuple[Tensor, ...] | None = None, **kwargs: Any) -> Any:
+        self._choose_attention(packed=rows is not None)
+        return self._stock_forward(*args, **kwargs) if rows is None else self._loss(*rows)
 
     def _loss(self, tokens: Tensor, positions: Tensor, targets: Tensor, bounds: Tensor) -> Tensor:
         inputs = {"input_ids": tokens, "use_cache": False}

@@ -98,7 +98,7 @@ class LanguageModelling(Task):
 
     def sample_batch(self, dataset: Any, count: int) -> Rows:
         """Full rows of one document each, which cost the most."""
-        length = self._length(dataset)
+        length = dataset.length if isinstance(dataset, PackedText) else self._length(dataset)
         return rows_of([[np.zeros(length + 1, np.int32)]] * count, length)
 
     def counts(self, batch: Rows) -> dict[str, float]:
