@@ -7,7 +7,7 @@ demo: .venv/.core
 	$(BIN)/deepspeed --quiet dstrain/train_net.py --config_file model_configs/demo/classification.yaml --timestamp
 
 test: .venv/.all
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 install: .venv/.all
 
@@ -25,5 +25,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.all: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[s3,lm,meshes,onnx,bench,dev]'
+	$(BIN)/pip install --quiet --editable '.[s3,lm,meshes,metrics,onnx,wandb,mlflow,bench,dev]'
 	touch $@ .venv/.core

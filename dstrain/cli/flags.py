@@ -1,7 +1,7 @@
 """Flags and overrides, mixed in any order."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from dstrain.errors import UserError, suggest
@@ -14,19 +14,28 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 
-    def parse_with_overrides(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, list[tuple[str, Any]]]:
-        """Besides flags, `dotted.key value` and `dotted.key=value`, with values read as YAML."""
+    @property
+    def flag_names(self) -> list[str]:
+        return list(self._option_string_actions)
+
+    def parse_with_overrides(
+        self, arguments: Sequence[str], is_operand: Callable[[str], bool] = lambda word: False
+    ) -> tuple[argparse.Namespace, list[tuple[str, Any]]]:
+        """Besides flags, `dotted.key value` and `dotted.key=value`, with values read as YAML. Words that stand by
+        themselves are collected as `operands`."""
         flags, rest = self.parse_known_args(arguments)
-        overrides, words = [], iter(rest)
+        flags.operands, overrides, words = [], [], iter(rest)
         for word in words:
             key, has_value, text = word.partition("=")
             if key.startswith("-"):
-                hint = f"Write it as {key.lstrip('-')}." if "." in key else suggest(key, self._option_string_actions)
+                hint = f"Write it as {key.lstrip('-')}." if "." in key else suggest(key, self.flag_names)
                 raise UserError(f"there is no flag {key}. {hint}")
-            if not has_value and (text := next(words, None)) is None:  # type: ignore[assignment]
-                hint = f" Did you mean --config_file {key}?" if key.endswith((".yaml", ".yml")) else ""
-                raise UserError(f"the override {key} has no value.{hint}")
-            overrides.append((key, parse_value(key, text)))
+            if is_operand(word):
+                flags.operands.append(word)
+            elif not has_value and (text := next(words, None)) is None:  # type: ignore[assignment]
+                raise UserError(f"the override {key} has no value.")
+            else:
+                overrides.append((key, parse_value(key, text)))
         return flags, overrides
 
 
@@ -40,4 +49,10 @@ def parse_value(key: str, text: str) -> Any:
 def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"should be a positive whole number, not '{text}'")
+    return int(text)
+
+
+def natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"should be a whole number from 0 on, not '{text}'")
     return int(text)

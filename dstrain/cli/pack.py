@@ -32,8 +32,9 @@ def main(arguments: Sequence[str]) -> None:
     else:
         images = ImageFolder(root=source)
     with work_bar(f"Packing {len(images):,} images") as progress:
-        workers = flags.num_workers
-        unreadable = pack(images, flags.output, max_side=flags.max_side, workers=workers or "auto", progress=progress)
+        unreadable = pack(
+            images, flags.output, max_side=flags.max_side, workers=flags.num_workers or "auto", progress=progress
+        )
     for line in unreadable:
         LOGGER.warning(f"Unreadable, and marked so in the pack: {line}")
     size = sum(file.stat().st_size for file in flags.output.expanduser().iterdir())

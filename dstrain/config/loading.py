@@ -1,6 +1,7 @@
 """From a file, its bases and the command line's overrides to a checked config."""
 
 import copy
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,28 +9,45 @@ from typing import Any
 import hjson
 from pydantic import ValidationError
 
+from dstrain.config.bundled import deepspeed_configs
+from dstrain.config.files import Files, locate, read_text
 from dstrain.config.problems import describe
+from dstrain.config.remote import Fetched, refuse, require_harmless, unmarked
 from dstrain.config.schema import Config
-from dstrain.config.secrets import HIDDEN, leaves
-from dstrain.config.yaml_text import parse_yaml, read_text
+from dstrain.config.secrets import HIDDEN, hide_in_text, leaves
 from dstrain.errors import UserError, suggest
 
-DS_CONFIGS = Path(__file__).resolve().parents[2] / "ds_configs"
-MAX_FILES = 64
 _LENGTHS = {"max_epochs": "max_iterations", "max_iterations": "max_epochs"}
 
 Overrides = Sequence[tuple[str, Any]]
 
 
-def load_config(path: Path, overrides: Overrides = ()) -> Config:
-    return finish_config(_read_with_bases(path, (), []), overrides, str(path))
+def load_config(source: Path | str, overrides: Overrides = (), *, trusted: bool = False) -> Config:
+    """`source` is a file, a URL or the name of a bundled recipe."""
+    origin = locate(str(source))
+    return finish_config(read_tree(origin), overrides, origin, trusted=trusted)
 
 
-def finish_config(tree: dict[str, Any], overrides: Overrides, origin: str) -> Config:
+def read_tree(origin: str) -> dict[str, Any]:
+    return _read_with_bases(origin, Files())
+
+
+def with_bases(own: dict[str, Any]) -> dict[str, Any]:
+    """For a config that is no file, and finds its bases from the working directory."""
+    return _inherit(dict(own), None, Files())
+
+
+def finish_config(tree: dict[str, Any], overrides: Overrides, origin: str, *, trusted: bool = False) -> Config:
+    origin = hide_in_text(origin)
+    if not trusted and isinstance(layout := tree.get("deepspeed"), Fetched) and not _is_layout_name(layout):
+        refuse(layout, "deepspeed names a local file")
     for key, value in overrides:
         if key.startswith("deepspeed.") and isinstance(layout := tree.get("deepspeed", "auto"), str):
             tree["deepspeed"] = {} if layout == "auto" else read_deepspeed_json(layout)
         _override(tree, key, value)
+    if not trusted:
+        require_harmless(tree)
+    tree = unmarked(tree)
     if hidden := [key for key, value in leaves(tree) if HIDDEN in str(value) and key != "load_path"]:
         raise UserError(f"{origin} was saved without its credentials. Give {', '.join(hidden)} on the command line.")
     try:
@@ -40,8 +58,9 @@ def finish_config(tree: dict[str, Any], overrides: Overrides, origin: str) -> Co
 
 
 def read_deepspeed_json(name_or_path: str) -> dict[str, Any]:
-    bundled = {path.stem: path for path in DS_CONFIGS.glob("*.json")}
-    path = bundled.get(name_or_path, Path(name_or_path).expanduser())
+    bundled = deepspeed_configs()
+    in_checkout = {f"ds_configs/{path.name}": path for path in bundled.values() if not os.path.exists(name_or_path)}
+    path = (bundled | in_checkout).get(name_or_path, Path(name_or_path).expanduser())
     if not path.is_file():
         hint = suggest(name_or_path, [*bundled, "auto"])
         raise UserError(f"deepspeed: '{name_or_path}' is neither a bundled config nor a file. {hint}")
@@ -54,7 +73,7 @@ def read_deepspeed_json(name_or_path: str) -> dict[str, Any]:
             mapping[key] = value
         return mapping
 
-    if not (text := read_text(path)).strip():
+    if not (text := read_text(str(path))).strip():
         raise UserError(f"{path} is empty.")
     try:
         # DeepSpeed reads its files as Hjson, so users' files have comments and trailing commas.
@@ -66,21 +85,31 @@ def read_deepspeed_json(name_or_path: str) -> dict[str, Any]:
     return tree
 
 
-def _read_with_bases(path: Path, children: tuple[Path, ...], seen: list[Path]) -> dict[str, Any]:
-    if path.resolve() in [child.resolve() for child in children]:
-        raise UserError(f"base: the files inherit from each other: {' -> '.join(map(str, [*children, path]))}.")
-    seen.append(path)
-    if len(seen) > MAX_FILES:
-        raise UserError(f"base: {seen[0]} inherits from more than {MAX_FILES} files.")
-    own = parse_yaml(read_text(path), str(path))
-    if not isinstance(own, dict):
-        raise UserError(f"{path} should hold a mapping with keys such as model, dataloader and solver.")
-    if isinstance(own.get("deepspeed"), str) and (path.parent / own["deepspeed"]).is_file():
-        own["deepspeed"] = str(path.parent / own["deepspeed"])
+def _is_layout_name(text: str) -> bool:
+    return text == "auto" or text in deepspeed_configs()
+
+
+def _read_with_bases(origin: str, files: Files) -> dict[str, Any]:
+    with files.opened(origin, "inherit from") as own:
+        if not isinstance(own, dict):
+            problem = "should hold a mapping with keys such as model, dataloader and solver"
+            raise UserError(f"{hide_in_text(origin)} {problem}.")
+        return _inherit(own, origin, files)
+
+
+def _inherit(own: dict[str, Any], origin: str | None, files: Files) -> dict[str, Any]:
+    if isinstance(layout := own.get("deepspeed"), str) and not _is_layout_name(layout):
+        if isinstance(layout, Fetched):
+            with files.opened(locate(layout), "include") as content:
+                own["deepspeed"] = content
+        elif origin and os.path.isfile(beside := os.path.join(os.path.dirname(origin), layout)):
+            own["deepspeed"] = beside
     bases = own.pop("base", None) or []
     tree: dict[str, Any] = {}
     for base in bases if isinstance(bases, list) else [bases]:
-        tree = _merge(tree, _read_with_bases(path.parent / str(base), (*children, path), seen))
+        if not isinstance(base, str):
+            raise UserError(f"{hide_in_text(origin or 'The config')}: base should name a file, or list several.")
+        tree = _merge(tree, _read_with_bases(locate(base, origin), files))
     return _merge(tree, own)
 
 
@@ -93,7 +122,9 @@ def _merge(base: Any, own: Any) -> Any:
     for key, rival in _LENGTHS.items():
         if own.get(key) is not None:
             inherited.pop(rival, None)
-    return inherited | {key: _merge(inherited.get(key), value) for key, value in own.items()}
+    merged = inherited | {key: _merge(inherited.get(key), value) for key, value in own.items()}
+    own_keys = {key: key for key in own}  # equal keys may differ in where they come from
+    return {own_keys.get(key, key): value for key, value in merged.items()}
 
 
 def _override(tree: dict[str, Any], key: str, value: Any) -> None:

@@ -1,14 +1,17 @@
 """YAML as people mean it: `1e-4` is a number, a key may not stand twice, and nothing runs code."""
 
 import re
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import yaml
 
+from dstrain.config.remote import fetched, is_url
+from dstrain.config.secrets import hide_in_text
 from dstrain.errors import UserError
 
-MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
 
@@ -22,29 +25,62 @@ _SCALARS = {
 }
 
 
+class Extent(NamedTuple):
+    """Of a node, once its aliases and includes are expanded."""
+
+    values: int
+    levels: int
+
+
+@dataclass
+class Composition:
+    """What the files of one config share while they are read."""
+
+    include: Callable[[yaml.ScalarNode], yaml.Node] | None = None
+    extents: dict[yaml.Node, Extent] = field(default_factory=dict)
+    depth: int = 0
+
+
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers = {}  # noqa: RUF012
-    depth = 0
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, origin: str = "", composition: Composition | None = None) -> None:
         super().__init__(text)
-        self.sizes: dict[yaml.Node, int] = {}
+        self.name, self.composition = origin, composition or Composition()
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        place = self.peek_event().start_mark
+        shared, place = self.composition, self.peek_event().start_mark
         is_alias = self.check_event(yaml.AliasEvent)
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem=f"nested deeper than {MAX_DEPTH} levels", problem_mark=place)
+        anchor = self.peek_event().anchor
+        _require_within_limits(Extent(len(shared.extents), shared.depth + 1), place)
+        shared.depth += 1
         node: Any = super().compose_node(parent, index)
-        self.depth -= 1
-        if not is_alias:
-            self.sizes[node] = 1 + sum(self.sizes[child] for child in _children(node))
+        shared.depth -= 1
+        if node.tag == "!include" and isinstance(node, yaml.ScalarNode) and shared.include:
+            node = shared.include(node)
+            if anchor:
+                self.anchors[anchor] = node
+        elif not is_alias:
+            below = [shared.extents[child] for child in _children(node)]
+            levels = max((extent.levels for extent in below), default=0)
+            shared.extents[node] = Extent(1 + sum(extent.values for extent in below), 1 + levels)
             _refuse_repeated_keys(node)
-        if self.sizes.get(node, MAX_VALUES) >= MAX_VALUES:
-            problem = f"more than {MAX_VALUES:,} values once aliases are expanded"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=place)
+        values, levels = shared.extents.get(node, (MAX_VALUES, 0))  # an alias within its own anchor has no end
+        _require_within_limits(Extent(values, shared.depth + levels), place)
         return node
+
+
+def _require_within_limits(extent: Extent, place: Any) -> None:
+    if extent.levels > MAX_DEPTH:
+        raise yaml.MarkedYAMLError(problem=f"nested deeper than {MAX_DEPTH} levels", problem_mark=place)
+    if extent.values >= MAX_VALUES:
+        problem = f"more than {MAX_VALUES:,} values once aliases and includes are expanded"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=place)
+
+
+def _construct_text(loader: _Loader, node: yaml.ScalarNode) -> str:
+    text, origin = loader.construct_scalar(node), node.start_mark.name
+    return fetched(text, origin) if is_url(origin) else text
 
 
 class _Dumper(yaml.SafeDumper):
@@ -55,9 +91,12 @@ for _tag, _pattern in _SCALARS.items():
     for _side in (_Loader, _Dumper):
         _side.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"])
+_Loader.add_constructor("tag:yaml.org,2002:str", _construct_text)
+for _tag in ("binary", "set", "omap", "pairs"):  # a config holds only what JSON can
+    del _Loader.yaml_constructors[f"tag:yaml.org,2002:{_tag}"]
 
 
-def _children(node: yaml.Node) -> list[yaml.Node]:
+def _children(node: yaml.Node | None) -> list[yaml.Node]:
     if isinstance(node, yaml.MappingNode):
         return [child for pair in node.value for child in pair]
     return node.value if isinstance(node, yaml.SequenceNode) else []
@@ -75,30 +114,51 @@ def _refuse_repeated_keys(node: yaml.Node) -> None:
 
 
 def parse_yaml(text: str, origin: str) -> Any:
+    return construct(compose(text, origin, Composition()), origin)
+
+
+def compose(text: str, origin: str, composition: Composition) -> yaml.Node | None:
+    if origin.partition("?")[0].lower().endswith(".json"):
+        text = text.replace("\t", " ")  # the only white space that JSON allows and YAML does not
+    with _told(origin, " The text has a no-break space, which is not a space to YAML." * ("\xa0" in text)):
+        return _Loader(text, origin, composition).get_single_node()
+
+
+def construct(node: yaml.Node | None, origin: str) -> Any:
+    with _told(origin):
+        return None if node is None else _Loader("").construct_document(node)
+
+
+def part_of(node: yaml.Node | None, key: str) -> yaml.Node | None:
+    """The node under a dotted key, in which numbers index lists."""
+    for name in key.split(".") if key else []:
+        if isinstance(node, yaml.MappingNode):
+            with _told(node.start_mark.name):
+                _Loader("").flatten_mapping(node)
+            node = {found.value: child for found, child in node.value if isinstance(found, yaml.ScalarNode)}.get(name)
+        else:
+            node = {str(index): child for index, child in enumerate(_children(node))}.get(name)
+    return node
+
+
+def place_of(mark: Any) -> str:
+    return f"{hide_in_text(mark.name)}, line {mark.line + 1}"
+
+
+@contextmanager
+def _told(origin: str, hint: str = "") -> Iterator[None]:
     try:
-        return yaml.load(text, _Loader)
+        yield
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        hint += " The text has a no-break space, which is not a space to YAML." if "\xa0" in text else ""
-        raise UserError(f"{origin}{line}: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{origin}: {error}") from None
+        place = place_of(error.problem_mark) if error.problem_mark else hide_in_text(origin)
+        tabs = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise UserError(f"{place}: {error.problem}.{tabs}{hint}") from None
+    except (yaml.YAMLError, ValueError, KeyError) as error:
+        raise UserError(f"{hide_in_text(origin)}: {error}") from None
 
 
 def dump_yaml(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UserError(f"{path} is larger than the {MAX_BYTES >> 20} MiB that a config file may have.")
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def parse_plain(text: str) -> Any:

@@ -12,23 +12,25 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from dstrain.config.launchers import adopt_launcher
 from dstrain.errors import UserError
 from dstrain.ops import ranks
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_USUAL_TRIM_THRESHOLD, _USUAL_MMAP_MAX = 2**17, 2**16
 
 
 def start_ranks() -> None:
     """Join the ranks that the launcher's environment describes. Without a launcher this process is the only rank."""
-    if dist.is_initialized():
-        return
-    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
-        os.environ.setdefault(name, value)
-    if interface := _interface_to_first_node():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(torch.get_num_threads() // ranks.local_ranks(), 1))
-    _join(this_device())
+    adopt_launcher()
+    if not dist.is_initialized():
+        if interface := _interface_to_first_node():
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if "OMP_NUM_THREADS" not in os.environ and ranks.local_ranks() > 1:
+            torch.set_num_threads(_own_threads())
+        _join(this_device())
+    if ranks.world_size() > 1:
+        ranks.host_group(ranks.TRAINING)
     _start_deepspeed()
 
 
@@ -37,16 +39,20 @@ def this_device() -> torch.device:
         return torch.device("cpu")
     index = int(os.environ["LOCAL_RANK"])
     if max(index + 1, ranks.local_ranks()) > torch.cuda.device_count():
-        raise UserError(f"{ranks.local_ranks()} ranks were started here, on {torch.cuda.device_count()} GPUs.")
+        problem = f"{ranks.local_ranks()} ranks were started here, on {torch.cuda.device_count()} GPUs."
+        hint = " Each task must see all of its node's: ask for --gpus-per-node." * ("SLURM_PROCID" in os.environ)
+        raise UserError(problem + hint)
     return torch.device("cuda", index)
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(keep: bool = True) -> None:
     """glibc hands large blocks back to the kernel, so each step would fault all its activations in again."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.mallopt(_M_MMAP_MAX, 0 if keep else _USUAL_MMAP_MAX)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else _USUAL_TRIM_THRESHOLD)
+        if not keep:
+            libc.malloc_trim(0)
 
 
 def free_host_memory() -> int:
@@ -54,6 +60,13 @@ def free_host_memory() -> int:
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
     return int(CPU_Accelerator().available_memory()) // ranks.local_ranks()
+
+
+def _own_threads() -> int:
+    """Slurm and mpirun may already have bound each rank to cores of its own."""
+    own = len(os.sched_getaffinity(0))
+    shared_by = max(ranks.local_ranks() * own // len(os.sched_getaffinity(os.getppid())), 1)
+    return max(min(torch.get_num_threads(), own) // shared_by, 1)
 
 
 def _interface_to_first_node() -> str | None:
@@ -73,13 +86,15 @@ def _interface_to_first_node() -> str | None:
 
 def _join(device: torch.device) -> None:
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if world_size > 1 and (lacking := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]):
+        raise UserError(f"WORLD_SIZE is {world_size}, but {lacking[0]} is not set. Give --dist_url tcp://HOST:PORT.")
     try:
         # One rank needs no port, so any number of such runs can share a machine.
         store = dist.HashStore() if world_size == 1 else next(dist.rendezvous("env://"))[0]
     except dist.DistNetworkError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         cause = str(error).splitlines()[0]
-        raise UserError(f"The ranks cannot meet at {address}. Try another --master_port.\n{cause}") from None
+        raise UserError(f"The ranks cannot meet at {address}. Try another port.\n{cause}") from None
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(device)
@@ -91,8 +106,6 @@ def _join(device: torch.device) -> None:
         timeout=ranks.TIMEOUT,
         device_id=device if on_gpu else None,
     )
-    if world_size > 1:
-        ranks.host_group(ranks.TRAINING)
 
 
 def _start_deepspeed() -> None:

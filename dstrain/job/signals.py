@@ -2,16 +2,27 @@
 
 import os
 import signal
+import threading
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
 from dstrain.errors import STOP_SIGNALS
 
 
+def handle_stop_signals(handler: Callable[..., None]) -> dict[int, Any]:
+    """Returns the handlers that were there before. Under nohup, a hang-up stays ignored."""
+    numbers = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    return {number: signal.signal(number, handler) for number in numbers}
+
+
 class StopRequests:
-    def __init__(self) -> None:
-        self.requested = False
+    def __init__(self, *, interactive: bool = False) -> None:
+        self.requested, self._interactive = False, interactive
+        self.last_signal: int | None = None
+        self._earlier_handlers: dict[int, Any] = {}
         self._launchers: list[psutil.Process] = []
         self._siblings: list[psutil.Process] = []
         with suppress(psutil.Error):
@@ -22,9 +33,13 @@ class StopRequests:
 
     def listen(self) -> None:
         """Until this is called there is nothing to save, and a signal ends the process at once."""
-        for number in STOP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, self._request)
+        if threading.current_thread() is threading.main_thread():
+            self._earlier_handlers = handle_stop_signals(self._request) | self._earlier_handlers
+
+    def stop_listening(self) -> None:
+        while self._earlier_handlers:
+            number, handler = self._earlier_handlers.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def check_launchers(self) -> None:
         if any(map(_is_gone, self._launchers)):  # not `|=`, which would overwrite a signal that comes meanwhile
@@ -34,13 +49,15 @@ class StopRequests:
         """Gloo raises when a rank dies, but NCCL may just wait for it."""
         return any(map(_is_gone, self._siblings))
 
-    def _request(self, *arguments: object) -> None:
-        self.requested = True
+    def _request(self, number: int, frame: object) -> None:
+        if self._interactive and self.last_signal == number == signal.SIGINT:
+            raise KeyboardInterrupt  # the user will not wait for the save
+        self.requested, self.last_signal = True, number
 
     def _find_launchers(self) -> None:
         """The `deepspeed` command starts a launcher, which starts the ranks. Killed, the command tells neither."""
         parent = psutil.Process(os.getppid())
-        if "TORCHELASTIC_RUN_ID" in os.environ:
+        if "TORCHELASTIC_RUN_ID" in os.environ or "OMPI_COMM_WORLD_RANK" in os.environ:
             self._launchers = [parent]
         elif "deepspeed.launcher.launch" in parent.cmdline():
             self._launchers = [parent]

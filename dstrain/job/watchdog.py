@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -39,17 +39,21 @@ def exit_now(status: int) -> NoReturn:
 
 
 class Job:
-    def __init__(self) -> None:
-        self.stop_requests = StopRequests()
-        self._store = _own_store()
+    def __init__(self, *, owns_process: bool = True) -> None:
+        """In a process that is the user's, such as a notebook's, nothing is watched and nothing exits."""
+        self.stop_requests = StopRequests(interactive=not owns_process)
+        self.cleanup = ExitStack()
+        """What a run has opened. After an error only a process that lives on needs it closed."""
         self._ticks = self._idle_polls = 0
         self._stall_seconds: float | None = None
         self._testimony: Testimony | None = None
         self._last_words: list[Callable[[Failure], None]] = []
         self._ending = threading.Lock()
         self._heard = self._done = False
-        for target in (self._keep_time, self._keep_in_touch):
-            threading.Thread(target=target, daemon=True).start()
+        if owns_process:
+            self._store = _own_store()
+            for target in (self._keep_time, self._keep_in_touch):
+                threading.Thread(target=target, daemon=True).start()
 
     @property
     def stop_requested(self) -> bool:
@@ -65,7 +69,7 @@ class Job:
 
     def relax(self) -> None:
         """A run is over."""
-        self._stall_seconds, self._last_words = None, []
+        self._stall_seconds, self._last_words, self.cleanup = None, [], ExitStack()
 
     def on_failure(self, action: Callable[[Failure], None]) -> None:
         self._last_words.append(action)

@@ -1,12 +1,13 @@
 """Collective operations. Without a process group they act as one rank would."""
 
 import functools
-import os
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from dstrain.config.launchers import local_ranks as local_ranks
 
 T = TypeVar("T")
 TRAINING = "training"
@@ -21,11 +22,6 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
-
-
-def local_ranks() -> int:
-    """The number of ranks on this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
 
 @functools.cache

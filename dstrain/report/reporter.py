@@ -1,4 +1,4 @@
-"""Measuring a run as it goes, and telling the screen, metrics.jsonl and TensorBoard."""
+"""Measuring a run as it goes, and telling the screen, metrics.jsonl, TensorBoard and the trackers."""
 
 import logging
 import resource
@@ -21,6 +21,7 @@ from dstrain.report.flops import peak_flops, training_flops
 from dstrain.report.folder import RunFolder
 from dstrain.report.pictures import draw_curves, save_grid
 from dstrain.report.profile import Profile
+from dstrain.report.trackers import Trackers
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class ReportOptions:
     log_frequency: int = 10
     tensorboard: bool = False
     profile: bool = False
+    trackers: tuple[str, ...] = ()
 
 
 @dataclass
@@ -55,6 +57,7 @@ class Reporter:
         self._flops_per_sample: float | None = None
         self._counted_at_size: int | None = -1
         self._board: Any = None
+        self._trackers: Trackers | None = None
         self._profile: Profile | None = None
         self._bar = training_bar()
 
@@ -63,6 +66,8 @@ class Reporter:
         self._task = self._bar.add_task("", total=total_steps, completed=step)
         if not self._speaks:
             return
+        if self._options.trackers:
+            self._trackers = Trackers(self._options.trackers, self._folder)
         self._bar.start()
         if self._options.tensorboard:
             from tensorboardX import SummaryWriter
@@ -122,10 +127,11 @@ class Reporter:
 
     def finish(self, summary: dict[str, Any]) -> None:
         peak = max(ranks.gather_objects(self._peak_memory()))
-        self.close()
+        if self._speaks:
+            self._folder.write_summary(summary | {"peak_memory_bytes": peak})
+        self.close(summary["status"])
         if not self._speaks:
             return
-        self._folder.write_summary(summary | {"peak_memory_bytes": peak})
         if summary["status"] == "finished":
             draw_curves(self._folder.read_metrics(), self._folder.local / "curves.png")
             log.info(f"Finished {summary['step']:,} updates. The weights are in {self._folder.location}")
@@ -139,7 +145,10 @@ class Reporter:
         log.info(f"val  {_listed(metrics)}")
         summary = self._folder.read_summary()
         if not self._folder.holds_a_run:
+            if self._options.trackers:
+                self._trackers = Trackers(self._options.trackers, self._folder)
             self._record(0, "val", metrics)
+            self.close("finished")
             summary |= {"status": "finished", "samples_per_second": None, "peak_memory_bytes": peak}
         if not self._folder.holds_a_run or str(weights).startswith(f"{self._folder.location}/"):
             summary |= {"metrics": metrics, "evaluated_weights": str(weights)}
@@ -147,12 +156,15 @@ class Reporter:
             summary.setdefault("other_weights", {})[str(weights)] = metrics
         self._folder.write_summary(summary)
 
-    def close(self) -> None:
+    def close(self, status: str = "failed") -> None:
         if self._bar.live.is_started:
             with suppress(OSError):
                 self._bar.stop()
         if self._board:
             self._board.close()
+        if trackers := self._trackers:
+            self._trackers = None
+            trackers.close(status)
 
     def _figures(self) -> dict[str, float]:
         window = self._window
@@ -179,8 +191,11 @@ class Reporter:
     def _record(self, step: int, split: str, values: dict[str, float]) -> None:
         if self._speaks:
             self._folder.append_metrics({"step": step, "split": split} | values)
-        for name, value in values.items() if self._board else []:
-            self._board.add_scalar(f"{split}/{name}", value, step)
+        named = {f"{split}/{name}": value for name, value in values.items()}
+        for name, value in named.items() if self._board else []:
+            self._board.add_scalar(name, value, step)
+        if self._trackers:
+            self._trackers.record(step, named)
 
     def _peak_memory(self) -> int:
         if self._device.type == "cuda":

@@ -1,0 +1,32 @@
+"""The recipes and DeepSpeed configs that come with dstrain."""
+
+from pathlib import Path
+
+from dstrain.errors import UserError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# They lie beside the package in a checkout, and inside it once it is installed.
+_HOME = _PACKAGE if (_PACKAGE / "ds_configs").is_dir() else _PACKAGE.parent
+MODEL_CONFIGS, DS_CONFIGS = _HOME / "model_configs", _HOME / "ds_configs"
+
+
+def recipes() -> dict[str, Path]:
+    """By names such as demo/classification. The files directly in model_configs/ are only bases."""
+    return {f"{path.parent.name}/{path.stem}": path for path in sorted(MODEL_CONFIGS.glob("*/*.yaml"))}
+
+
+def deepspeed_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(DS_CONFIGS.glob("*.json"))}
+
+
+def find_recipe(name: str) -> Path | None:
+    """By its name, its path in a checkout, or the last part of its name if only one recipe has that."""
+    known = recipes()
+    if path := known.get("demo/classification" if name == "demo" else name):
+        return path
+    if name.startswith("model_configs/"):
+        return known.get(name.removeprefix("model_configs/").removesuffix(".yaml"))
+    matches = [full for full in known if full.rpartition("/")[2] == name]
+    if len(matches) > 1:
+        raise UserError(f"Several recipes are named {name}: give {' or '.join(matches)}.")
+    return known[matches[0]] if matches else None
