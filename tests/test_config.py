@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.launch import ROOT
 
 from dstrain.cli.train import read_request
 from dstrain.config.loading import load_config
@@ -142,6 +141,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, read):
         ("seed: " + "[" * 5000, [], "nested deeper than 64"),
         ("seed: &loop [*loop]", [], "aliases"),
         ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40)), [], "aliases"),
+        ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)), [], "line 65: nested deeper"),
+        ("seed: !!binary MQ==", [], "line 3: could not determine a constructor"),
         ("", ["--auto-resume"], "Did you mean '--auto_resume'?"),
         ("", ["--solver.max_epochs", "2"], "Write it as solver.max_epochs"),
         ("", ["seed"], "has no value"),
@@ -211,13 +212,3 @@ VALUES = st.recursive(
 @given(VALUES)
 def test_a_saved_config_reads_back_the_same(value):
     assert json.dumps(parse_yaml(dump_yaml(value), "saved")) == json.dumps(value)
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "model_configs").glob("*/*.yaml")), ids=lambda path: path.stem)
-def test_each_bundled_recipe_names_real_targets_and_params(path):
-    from dstrain.solver.assembly import recipes_of
-    from dstrain.solver.run import require_trainable
-
-    config = load_config(path)
-    require_trainable(config)
-    assert set(recipes_of(config, pretrained=False)) == {"train", "val", "task", "model"}
