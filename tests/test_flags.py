@@ -30,22 +30,28 @@ def settled(words):
         ("-f x.yaml --resume seed 3", "--config_file x.yaml --auto_resume seed=3"),
         ("--file=x.yaml", "--config_file x.yaml"),
         (
-            "x.yaml --work_dir /runs/a/ --load_from w.pth --gpus 2 --fp16 --deterministic --diff-seed --launcher slurm",
-            "--config_file x.yaml --output /runs --name a --load_path w.pth --num_gpus 2 --amp solver.deterministic=true",
+            "x.yaml --work_dir /r/a/ --load_from w.pth --gpus 2 --fp16 --deterministic --diff-seed --launcher slurm",
+            "--config_file x.yaml --output /r --name a --load_path w.pth --num_gpus 2 --amp solver.deterministic=true",
         ),
         ("x.yaml --pretrained w.pth --backend NCCL", "x.yaml --load_path w.pth"),
-        ("x.yaml --user_config_params --solver.max_epochs 2 --model.a=-1 --amp", "x.yaml solver.max_epochs 2 model.a -1 --amp"),
+        (
+            "x.yaml --user_config_params --solver.max_epochs 2 --model.a=-1 --amp",
+            "x.yaml solver.max_epochs 2 model.a -1 --amp",
+        ),
         ("--model_dir /runs/a", "/runs/a/params.json --output /runs --name a"),
         ("x.yaml --restore_file w.pth -ow", "x.yaml --load_path w.pth"),
         (
-            "--config x.yaml -e --ng 4 --nm 2 --display 5 --launch pytorch --backend dist --cfg_type up --fork-method spawn"
-            " --async --allow_dead_parameter --no_running_config --opts a.b /c/d.yaml",
+            "--config x.yaml -e --ng 4 --nm 2 --display 5 --launch pytorch --backend dist --cfg_type up"
+            " --fork-method spawn --async --allow_dead_parameter --no_running_config --opts a.b /c/d.yaml",
             "x.yaml --evaluate --num_gpus 4 --num_node 2 --log_frequency 5 a.b=/c/d.yaml",
         ),
-        (f"--resume_from {OLD_RUN}/checkpoint/step_3", f"--output {OLD_RUN.parent} --name checkpoint_v1 --resume_name checkpoint_v1 --auto_resume"),
+        (
+            f"--resume_from {OLD_RUN}/checkpoint/step_3",
+            f"--output {OLD_RUN.parent} --name checkpoint_v1 --resume_name checkpoint_v1 --auto_resume",
+        ),
         (f"x.yaml --restore_file {OLD_RUN}", f"x.yaml --work_dir {OLD_RUN} --auto_resume"),
     ],
-)  # fmt: skip
+)
 def test_another_trainers_command_means_the_same(theirs, ours):
     assert settled(theirs) == settled(ours)
 
@@ -99,8 +105,14 @@ def test_a_model_dir_takes_a_config_or_omnets_own_params(tmp_path):
     checked = recipes_of(config, pretrained=False)
     assert (checked["model"].params, checked["task"].params) == ({"iterations": 3}, {"translation_weight": 2})
     assert checked["val"].params == {
-        **{"root": Path("dataset/data/modelnet_ts"), "split": "val", "protocol": "rpmnet", "sampling": "twice"},
-        **{"noise": 0.02, "keep": 0.7, "points": 717, "max_angle": 30},
+        "root": Path("dataset/data/modelnet_ts"),
+        "split": "val",
+        "protocol": "rpmnet",
+        "sampling": "twice",
+        "noise": 0.02,
+        "keep": 0.7,
+        "points": 717,
+        "max_angle": 30,
     }
     assert (config.solver.optimizer.target, config.solver.optimizer.params) == ("adam", {"lr": 1e-4})
     assert (config.solver.max_epochs, config.dataloader.global_batch_size) == (2, 16)
