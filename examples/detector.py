@@ -1,9 +1,11 @@
 """A torchvision detector as a task. From this folder: dstrain train detector.yaml"""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
-from torchvision.models.detection import RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.retinanet import RetinaNet, RetinaNetHead
 from torchvision.ops import Conv2dNormActivation, box_iou
 
 from dstrain.tasks import Loss, Step, Task
@@ -36,11 +38,12 @@ class Detection(Task):
 
 
 def small_retinanet(num_classes: int, width: int = 32, size: int = 64) -> RetinaNet:
-    layers = [Conv2dNormActivation(inputs, width, stride=2, norm_layer=None) for inputs in (3, width, width)]
-    backbone = nn.Sequential(*layers)
+    norm = partial(nn.GroupNorm, 4)
+    backbone = nn.Sequential(*(Conv2dNormActivation(n, width, stride=2, norm_layer=norm) for n in (3, width, width)))
     backbone.out_channels = width
     anchors = AnchorGenerator(sizes=((14, 20, 28),), aspect_ratios=((1.0,),))
-    return RetinaNet(backbone, num_classes, size, size, anchor_generator=anchors, score_thresh=0.4, nms_thresh=0.3)
+    parts = {"anchor_generator": anchors, "head": RetinaNetHead(width, 3, num_classes, norm_layer=norm)}
+    return RetinaNet(backbone, num_classes, size, size, score_thresh=0.3, nms_thresh=0.3, **parts)
 
 
 class Rectangles(torch.utils.data.Dataset):

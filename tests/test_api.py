@@ -92,7 +92,7 @@ def test_errors_are_raised_and_the_folder_is_free_again(leaves_nothing_behind, t
         dstrain.train(config("zero2", dataloader__num_workers=1), task=Broken)
     assert kept.traceback and not psutil.Process().children()
     assert json.loads((tmp_path / "OUTPUT/run/summary.json").read_text())["status"] == "failed"
-    assert dstrain.train(config(), task=Classification, auto_resume=True).summary["step"] == 6
+    assert dstrain.train(config(), auto_resume=True, accept_changes=True).summary["step"] == 6
 
 
 def test_the_detector_example_learns(monkeypatch, tmp_path):

@@ -35,11 +35,11 @@ def bases_of(path):
     return [(path.parent / base).resolve() for base in ([bases] if isinstance(bases, str) else bases)]
 
 
-@pytest.mark.parametrize("path", MODEL_CONFIGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.parametrize("path", MODEL_CONFIGS, ids=lambda path: str(path.relative_to(ROOT / "model_configs")))
 def test_each_file_is_a_whole_recipe_or_the_base_of_one(path):
     if path not in recipes().values():
         assert read_tree(str(path)).keys() <= Config.model_fields.keys()
-        assert any(path in bases_of(recipe) for recipe in recipes().values())
+        assert any(path in bases_of(recipe) for recipe in MODEL_CONFIGS)
         return
     config = load_config(path)
     config.solver.precision = "fp32"  # whatever this machine has

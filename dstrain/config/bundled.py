@@ -11,8 +11,9 @@ MODEL_CONFIGS, DS_CONFIGS = _HOME / "model_configs", _HOME / "ds_configs"
 
 
 def recipes() -> dict[str, Path]:
-    """By names such as demo/classification. The files directly in model_configs/ are only bases."""
-    return {f"{path.parent.name}/{path.stem}": path for path in sorted(MODEL_CONFIGS.glob("*/*.yaml"))}
+    """By names such as demo/classification. Files at the top, or in a folder named common, are only bases."""
+    paths = [path for path in sorted(MODEL_CONFIGS.glob("*/**/*.yaml")) if path.parent.name != "common"]
+    return {path.relative_to(MODEL_CONFIGS).with_suffix("").as_posix(): path for path in paths}
 
 
 def deepspeed_configs() -> dict[str, Path]:

@@ -30,7 +30,7 @@ def locate(name: str, parent: str | None = None) -> str:
     if not os.path.isfile(path) and (recipe := find_recipe(name)):
         return str(recipe)
     if not os.path.exists(path) and not os.path.splitext(name)[1]:
-        close = get_close_matches(name, [short for full in recipes() for short in (full, full.partition("/")[2])], n=1)
+        close = get_close_matches(name, [short for full in recipes() for short in (full, full.rpartition("/")[2])], n=1)
         hint = f"Did you mean '{close[0]}'?" if close else "`dstrain recipes` lists them."
         raise UserError(f"{path} is neither a file nor a bundled recipe. {hint}")
     return path

@@ -47,15 +47,20 @@ def training_bar() -> Progress:
         figures,
         transient=True,
         refresh_per_second=2,
-        disable=not sys.stdout.isatty(),
+        disable=not _on_a_terminal(),
     )
 
 
 @contextmanager
 def work_bar(description: str) -> Iterator[Callable[[int, int], None]]:
     """Gives a function to call with the amounts done and to do."""
-    shown = sys.stdout.isatty() and os.environ.get("RANK", "0") == "0"
+    shown = _on_a_terminal() and os.environ.get("RANK", "0") == "0"
     columns = [TextColumn(description, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()]
     with Progress(*columns, console=Console(), transient=True, disable=not shown) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _on_a_terminal() -> bool:
+    """mpirun gives each rank a terminal, even when its own output goes to a file."""
+    return sys.stdout.isatty() and "OMPI_COMM_WORLD_RANK" not in os.environ
