@@ -14,7 +14,7 @@ class Row(NamedTuple):
     """For `means` the words that replace the flag, and otherwise a line for the user."""
 
 
-_DETECTED = "dstrain finds its launcher by itself, and --num_gpus N starts ranks without one"
+_DETECTED = "dstrain finds its launcher by itself, and --num_gpus starts ranks without one"
 _BY_DEVICE = "ranks talk through NCCL on GPUs, and through gloo on CPUs"
 
 TABLE = [
@@ -24,7 +24,7 @@ TABLE = [
     Row("--cfg_type up", "needless", "there is one kind of config"),
     Row("--cfg_type TYPE", "refused", "dstrain converts no configs. Start from one of `dstrain recipes`"),
     Row("--opts", "means", ""),
-    Row("--user_config_params", "own", "after it, overrides may be written as --dotted.key value"),
+    Row("--user_config_params", "own", "after it, overrides may have dashes, as in --solver.max_epochs"),
     Row("--work_dir DIR", "own", "the run's folder, in place of --output and --name"),
     Row("--resume", "means", "--auto_resume"),
     Row("--resume_from PATH", "own", "continue a run in its own folder. PATH is the run, or its newest checkpoint"),
