@@ -27,7 +27,7 @@ class Detection(Task):
         sums = {"count": len(batch[0]), "hits": 0, "found": 0, "objects": 0}
         for found, truth in zip(self.model(batch[0]), batch[1], strict=True):
             matches = (box_iou(found["boxes"], truth["boxes"]) > 0.5) & (found["labels"][:, None] == truth["labels"])
-            sums["hits"] += matches.any(dim=0).sum()
+            sums["hits"] += min(matches.any(dim=0).sum(), matches.any(dim=1).sum())  # a box counts once
             sums["found"] += len(found["boxes"])
             sums["objects"] += len(truth["boxes"])
         return sums

@@ -98,8 +98,8 @@ def test_errors_are_raised_and_the_folder_is_free_again(leaves_nothing_behind, t
 def test_the_detector_example_learns(monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT / "examples")
     assert len((ROOT / "examples/detector.py").read_text().splitlines()) < 80
-    smaller = {"solver.max_iterations": 100, "model.params.width": 16, "dataloader.val.params.count": 20}
-    assert dstrain.train("detector.yaml", smaller, output=tmp_path).metrics["f1"] > 0.3
+    smaller = {"solver.max_iterations": 100, "dataloader.val.params.count": 20}
+    assert dstrain.train("detector.yaml", smaller, output=tmp_path).metrics["f1"] > 0.5
 
 
 @pytest.fixture

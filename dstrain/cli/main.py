@@ -1,6 +1,8 @@
 """The `dstrain` command."""
 
 import importlib
+import os
+import signal
 import sys
 
 from dstrain import __version__
@@ -33,6 +35,8 @@ def main() -> None:
         if command not in COMMANDS:
             raise UserError(f"there is no command '{command}'. {suggest(command, COMMANDS)}")
         importlib.import_module(f"dstrain.cli.{command}").main(arguments)
+    except BrokenPipeError:  # as with `| head`
+        os._exit(128 + signal.SIGPIPE)
     except (UserError, RunError, OSError) as error:
         print(f"error: {hide_in_text(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)

@@ -61,7 +61,7 @@ def parser() -> Parser:
 def read_flags(arguments: Sequence[str]) -> tuple[argparse.Namespace, Overrides]:
     reader = parser()
     words, notes = translate(arguments, reader.flag_names)
-    flags, overrides = reader.parse_with_overrides(words, _stands_alone)
+    flags, overrides = reader.parse_with_overrides(words, stands_alone)
     flags.notes = notes
     _settle_config(flags)
     _settle_folder(flags)
@@ -108,7 +108,7 @@ def _saved_config(flags: argparse.Namespace) -> tuple[str, str]:
         raise UserError(f"--resume_name: {saved} {cause}.") from None
 
 
-def _stands_alone(word: str) -> bool:
+def stands_alone(word: str) -> bool:
     """Whether a word is a file, a URL or a recipe, and so no key of an override."""
     if "/" in word.partition("=")[0]:
         return True
