@@ -25,7 +25,6 @@ from dstrain.ops import ranks
 from dstrain.report.console import LOGGER
 from dstrain.report.folder import METRICS, SUMMARY
 from dstrain.solver.prediction import open_run
-from dstrain.solver.run import run
 
 _LAUNCH_FLAGS = ("num_gpus", "num_node", "node_rank", "dist_url", "port", "gpu", "test_gpu")
 
@@ -74,6 +73,8 @@ def train(
         parsed.config_file = os.fspath(config) if config else parsed.config_file
         checked = read_config(parsed, settings)
     with embedded_job(factories) as job:
+        from dstrain.solver.run import run  # it imports DeepSpeed, which must first be told the device
+
         examines = parsed.evaluate or parsed.phase != "train"
         if not named and (not examines or (parsed.evaluate and parsed.load_path)):
             parsed.name = ranks.from_first(_free_name(parsed))

@@ -19,5 +19,5 @@ def main(arguments: Sequence[str]) -> None:
         return
     width = max(map(len, known := recipes()))
     for name, path in known.items():
-        first_line = path.read_text(encoding="utf-8").partition("\n")[0]
-        print(f"{name:{width}}  {first_line.removeprefix('# ') if first_line.startswith('#') else ''}")
+        comments = [line[2:] for line in path.read_text(encoding="utf-8").splitlines() if line.startswith("# ")]
+        print(f"{name:{width}}  {''.join(comments[:1])}".rstrip())

@@ -77,9 +77,9 @@ def export_onnx(model: nn.Module, trained_on: Inputs, inputs: Sequence[Input], o
 
 
 def _image_input(trained_on: Inputs) -> list[Input]:
-    if not (trained_on.preprocessing and trained_on.channels):
+    if not (images := trained_on.preprocessing):
         raise UserError("This run read no built-in image set. Give one sample's shape, such as --input 3x224x224.")
-    return [((trained_on.channels, *trained_on.preprocessing.size), "float32")]
+    return [((len(images.mean), *images.size), "float32")]
 
 
 def _random(inputs: Sequence[Input], batch: int) -> tuple[Tensor, ...]:
