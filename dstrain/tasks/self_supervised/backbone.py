@@ -39,8 +39,12 @@ def pooled(output: Any) -> Tensor:
 @torch.no_grad()
 def feature_width(model: nn.Module, images: Tensor) -> int:
     modes = [(module, module.training) for module in model.modules()]
+    tensors = dict([*model.named_parameters(), *model.named_buffers()])
     try:
-        return pooled(model.eval()(images.to(next(model.parameters(), images).device))).shape[1]
+        if any(tensor.is_meta for tensor in tensors.values()):  # as when a run is only planned
+            shapes = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
+            return pooled(torch.func.functional_call(model.eval(), shapes, images.to("meta"))).shape[1]
+        return pooled(model.eval()(images)).shape[1]
     except (RuntimeError, AssertionError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"the model cannot take its images of shape {list(images.shape[1:])}: {cause}") from None

@@ -6,6 +6,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count
+from dstrain.data.folder import UnlabelledImages
 from dstrain.data.views import Views
 from dstrain.errors import UserError
 from dstrain.ops.class_token import skip_unread_tokens
@@ -40,11 +41,10 @@ class LinearProbe(Classification):
         return self
 
     def training_data(self, dataset: Any) -> Any:
-        classes = getattr(dataset, "classes", None)
-        if classes is not None and not len(classes):
+        if isinstance(dataset, UnlabelledImages):
             raise UserError("a linear probe needs labelled images, such as an image_folder.")
         if not self._names:
-            if not (count := self.num_classes or (classes is not None and len(classes))):
+            if not (count := self.num_classes or len(getattr(dataset, "classes", []))):
                 raise UserError("the data set has no `classes`, so task.params.num_classes is required.")
             self._attach(PooledLinear(feature_width(self.model, Views.plain(dataset).example().images), count))
         return dataset

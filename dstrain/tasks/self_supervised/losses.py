@@ -10,6 +10,7 @@ from torch import Tensor
 
 # Up to this many bank rows for each negative, a CPU multiplies with all rows sooner than it picks some.
 _DENSE_ROWS = 8
+_SMALL_BANK = 2**15
 _CACHED_VALUES = 2**19
 
 
@@ -53,7 +54,7 @@ def pair_loss(embeddings: Tensor, temperature: float) -> Tensor:
 def bank_loss(queries: Tensor, indices: Tensor, negatives: Tensor, bank: Tensor, temperature: float) -> Tensor:
     """Each query against the bank's row at its index, and the rows that its line of `negatives` names."""
     scaled = queries / temperature
-    if bank.is_cpu and len(bank) > _DENSE_ROWS * negatives.shape[1]:
+    if bank.is_cpu and len(bank) > max(_DENSE_ROWS * negatives.shape[1], _SMALL_BANK):
         others = _streamed_logsumexp(scaled, negatives, bank)
     else:
         others = (scaled @ bank.T).gather(1, negatives).logsumexp(1)

@@ -1,2 +1,2 @@
 base: ../common/fashion_mnist.yaml
-task: {target: moco, params: {version: 1, queue_size: 2048, momentum: 0.95, bn_groups: 4}}
+task: {target: moco, params: {version: 1, queue_size: 1024, momentum: 0.95, bn_groups: 2}}

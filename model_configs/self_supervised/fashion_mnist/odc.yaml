@@ -1,2 +1,2 @@
 base: ../common/fashion_mnist.yaml
-task: {target: odc, params: {clusters: 100, dimensions: 64, hidden: 256, dropout: 0.1}}
+task: {target: odc, params: {clusters: 100, min_cluster_size: 5, dimensions: 64, hidden: 256, dropout: 0}}
