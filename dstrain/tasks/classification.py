@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -13,8 +12,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count, Fraction, NonNegative
-from dstrain.data.files import ImageFiles, image_files
-from dstrain.data.loader import EvalLoader
+from dstrain.data.each_file import each_file
 from dstrain.errors import UserError
 from dstrain.ops.class_token import skip_unread_tokens
 from dstrain.tasks.base import Loss, Step, Task
@@ -67,27 +65,14 @@ class Classification(Task):
 
     def predict(self, request: Prediction, top: Count = 5, batch_size: Count = 16) -> Iterator[str]:
         """One JSON line for each image, with its likeliest classes."""
-        if not (preprocessing := request.trained_on.preprocessing):
-            raise UserError("This run read its own data set, so it is not known how to prepare an image for it.")
-        images = ImageFiles(files=image_files(request.inputs), grey=request.trained_on.channels == 1, cache=False)
-        images.preprocessing, images.labels = preprocessing, np.arange(len(images))
-        names, unreadable = dict(enumerate(request.trained_on.classes or [])), []
-        loader = EvalLoader(
-            images, rank=0, world_size=1, batch_size=batch_size, device=request.device, num_workers="auto"
-        )
-        with closing(loader):
-            for item in loader:
-                unreadable += item.unreadable
-                pixels, numbers = item.batch
-                logits = self.model(pixels)
-                chances, labels = logits.softmax(dim=1).topk(min(top, logits.shape[1]))
-                rows = zip(numbers.tolist(), labels.tolist(), chances.tolist(), strict=True)
-                for number, likeliest, shares in rows if item.counts else []:
-                    found = {str(names.get(k, k)): round(p, 4) for k, p in zip(likeliest, shares, strict=True)}
-                    line = {"file": images.name(number), "label": next(iter(found)), "probabilities": found}
-                    yield json.dumps(line, ensure_ascii=False)
-        if unreadable:
-            raise UserError("\n  ".join([f"{len(unreadable)} of {len(images)} files cannot be read:", *unreadable]))
+        known, names = request.trained_on, dict(enumerate(request.trained_on.classes or []))
+        grey, device = known.channels == 1, request.device
+        for file, logits in each_file(
+            self.model, request.inputs, known.preprocessing, grey=grey, batch_size=batch_size, device=device
+        ):
+            chances, labels = logits.softmax(dim=0).topk(min(top, len(logits)))
+            found = {str(names.get(k, k)): round(p, 4) for k, p in zip(labels.tolist(), chances.tolist(), strict=True)}
+            yield json.dumps({"file": file, "label": next(iter(found)), "probabilities": found}, ensure_ascii=False)
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
         images = unpack(batch)[0][:16].float()

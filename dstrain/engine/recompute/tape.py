@@ -104,7 +104,7 @@ class Tape(TorchDispatchMode):
         result = self.run(operator, args, kwargs)
         seconds = self._clock(given) - began
 
-        per_sample, results = any(self.value_of(t).per_sample for t in given if _sharded(t) is None), tensors_in(result)
+        results = tensors_in(result)
         known = {StorageWeakRef(tensor.untyped_storage()) for tensor in given}
         for place, tensor in enumerate([*written, *results]):
             key = StorageWeakRef(storage := tensor.untyped_storage())
@@ -113,7 +113,6 @@ class Tape(TorchDispatchMode):
             elif place < len(written) or key not in known:
                 known.add(key)
                 value = self._new_value(storage, storage.nbytes(), call if type(tensor) in _PLAIN else None)
-                value.per_sample = per_sample
                 if call:
                     call.outputs[place] = weakref.ref(value)
         if call and call.outputs:

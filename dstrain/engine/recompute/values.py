@@ -26,7 +26,6 @@ class Value:
     call: "Call | None"
     storage: UntypedStorage | None = None
     uses: int = 0
-    per_sample: bool = False
 
 
 class View:

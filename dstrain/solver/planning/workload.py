@@ -17,7 +17,7 @@ from dstrain.engine.precision import Precision
 from dstrain.engine.recompute.choice import leanest
 from dstrain.engine.recompute.tape import Tape
 from dstrain.engine.recompute.trace import Trace
-from dstrain.engine.recompute.values import tensors_in
+from dstrain.engine.recompute.values import Value, tensors_in
 from dstrain.tasks import Step, Task
 
 _LARGEST_REAL_ELEMENTS = 2**20
@@ -80,11 +80,10 @@ def measure(
         for one in task.passes(step):
             tape = _Probe(fakes)
             map_tensors(given.append, step.shared)
-            for tensor in tensors_in(given):
-                tape.value_of(tensor).per_sample = True
+            tape.growing.update(map(tape.value_of, tensors_in(given)))
             with tape.recording(), precision.autocast(device):
                 loss = one.loss(batch, step)
-            workload.passes.append((tape.trace(), [value.per_sample for value in tape.values]))
+            workload.passes.append((tape.trace(), [value in tape.growing for value in tape.values]))
             workload.flops += tape.flops
             del loss  # the graph had to live until it was read
     return workload
@@ -94,6 +93,16 @@ class _Probe(Tape):
     def __init__(self, fakes: FakeTensorMode | None) -> None:
         super().__init__(budget=0)
         self.flops, self._fakes = 0, fakes
+        self.growing: set[Value] = set()
+        """What follows from the batch, and so grows with it."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = tensors_in([args, list((kwargs or {}).values())])
+        grows = any(self.value_of(tensor) in self.growing for tensor in given)
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
+        weights = {tensor.shape for tensor in given if isinstance(tensor, nn.Parameter)}  # a fused loss's gradient
+        self.growing.update(self.value_of(t) for t in tensors_in(result) if grows and t.shape not in weights)
+        return result
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """What follows from the batch alone is really computed, so that code may branch on it."""
