@@ -4,24 +4,27 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from dstrain.cli.flags import Parser, positive
+from dstrain.cli.request import stands_alone
 
 
 def main(arguments: Sequence[str]) -> None:
     usage = "%(prog)s --config_file FILE [--gpus N --gpu_memory SIZE] [dotted.key value ...]"
     parser = Parser("plan", "Show the layout, micro-batch and recomputation that a run would choose.", usage)
-    parser.add_argument("--config_file", metavar="FILE", required=True, help="the YAML config")
+    parser.add_argument("--config_file", metavar="FILE", help="a YAML file, its URL, or a name from `dstrain recipes`")
+    parser.add_argument("--trust_config", action="store_true", help="let a config at a URL name any target")
     parser.add_argument("--gpus", type=positive, metavar="N", help="in the whole cluster (default: this machine's)")
     parser.add_argument("--gpu_memory", type=size, metavar="SIZE", help="of each GPU, such as 80GiB")
     parser.add_argument("--host_memory", type=size, metavar="SIZE", help="for each GPU (default: twice its own)")
     parser.add_argument("--cpu_ranks", type=positive, default=1, metavar="N", help="on this machine, if it has no GPU")
-    flags, overrides = parser.parse_with_overrides(arguments)
+    flags, overrides = parser.parse_with_overrides(arguments, stands_alone)
+    if len(given := list(filter(None, [flags.config_file, *flags.operands]))) != 1:
+        parser.error("give one --config_file.")
 
     from dstrain.config.loading import load_config
 
-    config = load_config(Path(flags.config_file), overrides)
+    config = load_config(given[0], overrides, trusted=flags.trust_config)
 
     os.environ["DS_ACCELERATOR"] = "cpu"  # nothing runs on a GPU, and DeepSpeed would announce what it finds
     import torch

@@ -14,7 +14,7 @@ from dstrain.cli.request import TRACKERS, read_config, read_flags
 if TYPE_CHECKING:
     from dstrain.config.schema import Config
     from dstrain.job import Job
-    from dstrain.solver.run import Request
+    from dstrain.solver.work import Request
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
@@ -60,7 +60,7 @@ def request_for(flags: argparse.Namespace, config: "Config") -> "Request":
     from dstrain.ops import ranks
     from dstrain.report.console import LOGGER
     from dstrain.report.reporter import ReportOptions
-    from dstrain.solver.run import Request
+    from dstrain.solver.work import Request
 
     for note in flags.notes:
         LOGGER.info(note)

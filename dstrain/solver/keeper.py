@@ -74,20 +74,23 @@ class Keeper:
     def export_final(self, progress: Progress) -> None:
         self.saver.finish()
         if ranks.rank() == 0:
-            self._export_best(progress)
+            self._export_best(progress.best_step)
             self._export(progress.step, "model.safetensors", ema=False)
             if self.trainer.ema:
                 self._export(progress.step, "ema.safetensors", ema=True)
 
     def _tidy(self, progress: Progress) -> None:
         self.folder.shelf.prune(progress.step, self.solver.keep_checkpoints, [progress.best_step])
-        self._export_best(progress)
+        self._export_best(progress.best_step, is_new=progress.best_step == progress.step)
 
-    def _export_best(self, progress: Progress) -> None:
+    def _export_best(self, step: int | None, is_new: bool = False) -> None:
         """Checked against the file, since a kill may have come between a checkpoint and its export."""
-        step, name = progress.best_step, "best.safetensors"
-        if step is not None and (step == progress.step or step != exported_step(self.folder.location / name)):
-            self._export(step, name, ema=(self.solver.best_metric or "").startswith("ema_"))
+        name = "best.safetensors"
+        if step is not None and (is_new or step != exported_step(self.folder.location / name)):
+            try:
+                self._export(step, name, ema=(self.solver.best_metric or "").startswith("ema_"))
+            except RunError as error:
+                log.warning(str(error))
 
     def _export(self, step: int, name: str, *, ema: bool) -> None:
         folder = self.folder.shelf.folder(step)
@@ -96,6 +99,4 @@ class Keeper:
                 Checkpoint(folder), self.folder.location / name, ema=ema, progress=lambda *_: self._job.tick()
             )
         except DamagedError as error:
-            if name != "best.safetensors":
-                raise RunError(f"{name} cannot be written, because {folder} is damaged: {error}.") from None
-            log.warning(f"{name} cannot be brought up to date, because {folder} is damaged: {error}.")
+            raise RunError(f"{name} cannot be brought up to date, because {folder} is damaged: {error}.") from None

@@ -20,6 +20,7 @@ _LEAST_SAVE_BUFFER = 64 * 2**20
 _SECONDS_PER_CALL = 2e-5
 _SECONDS_PER_HOOK = (0, 5e-5, 1e-4, 5e-4)
 _PCIE, _HOST_OPTIMIZER_RATE = 2e10, 1e9
+_WAITING_FOR_HOST = 1.15
 _STEADY_BATCH_NORM = 16
 
 
@@ -111,6 +112,7 @@ class Costs:
         if "offload_optimizer" in zero:
             moved = count * (gradients + 2 * weights * ("offload_param" in zero)) + gradients
             seconds += (moved / _PCIE + trained / _HOST_OPTIMIZER_RATE) / hardware.ranks
+            seconds *= _WAITING_FOR_HOST
         # Fewer samples change BatchNorm's statistics and so the result, which recomputation never does.
         noisy = self.has_batch_norm and micro < self.share
         return seconds * (1 if not noisy else 1.15 if micro >= _STEADY_BATCH_NORM else 2)

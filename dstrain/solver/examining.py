@@ -1,0 +1,65 @@
+"""Evaluating given weights, or handing them to a phase of the task that trains nothing."""
+
+import logging
+from contextlib import closing
+
+from dstrain.checkpoint.weights import open_weights
+from dstrain.config.schema import Config
+from dstrain.errors import StopRequestedError, UserError
+from dstrain.ops import ranks
+from dstrain.solver.batches import evaluation_batch
+from dstrain.solver.evaluation import Evaluator
+from dstrain.solver.loaders import validation_loader
+from dstrain.solver.progress import Progress
+from dstrain.solver.restoring import load_weights
+from dstrain.solver.services import SolverServices
+from dstrain.solver.setup import set_up
+from dstrain.solver.work import Work
+from dstrain.tasks import Phase
+
+log = logging.getLogger(__name__)
+
+
+def examine(work: Work, phase: Phase | None) -> bool:
+    request, layout, folder, job = work.request, work.layout, work.folder, work.job
+    config, weights = request.config, None
+    if not phase or phase.needs_weights:
+        if not (request.load_path or folder.holds_a_run):
+            what = f"--phase {request.phase}" if phase else "--evaluate"
+            raise UserError(f"{what} needs weights, but {folder.location} has none and no --load_path was given.")
+        # As in training, --auto_resume makes the run's own checkpoint win.
+        own = request.auto_resume and folder.steps
+        weights = open_weights(folder.location if own else request.load_path or folder.location)
+    setup = set_up(_for_inference(config), work.parts, layout, None, pretrained=False)
+    assembly, batches = setup.assembly, setup.batches
+    if not phase:
+        size = config.dataloader.eval_batch_size or batches.micro_batch_size
+        loader = job.cleanup.enter_context(closing(validation_loader(config, assembly.val_set, layout.device, size)))
+    trainer = job.cleanup.enter_context(closing(setup.trainer()))
+    assembly.task.solver = SolverServices(config, assembly, trainer, job, folder.location, folder.location)
+    if weights:
+        load_weights(weights, trainer.state, whole=True)
+    work.begin()
+    try:
+        if phase and phase.work:
+            phase.work(assembly.task)
+        elif weights:
+            if not folder.holds_a_run:
+                work.describe(trainer, assembly, Progress())
+            reporter = work.reporter(batches)
+            metrics = Evaluator(trainer, loader, job, config.dataloader.max_unreadable_share).metrics()
+            reporter.finish_evaluation(metrics, weights.origin)
+    except StopRequestedError:
+        log.info("Stopped by a signal.")
+        return False
+    return True
+
+
+def _for_inference(config: Config) -> Config:
+    """Any number of ranks can evaluate, whatever the batch of the training."""
+    config = config.model_copy(deep=True)
+    loader, batch = config.dataloader, evaluation_batch(config.dataloader)
+    batch += batch % 2  # a task may take its samples in pairs
+    loader.global_batch_size, loader.micro_batch_size = batch * ranks.world_size(), "auto"
+    config.solver.ema = None
+    return config

@@ -1,0 +1,108 @@
+"""Setting up a training run, and leaving its folder complete."""
+
+import logging
+from contextlib import closing
+from typing import Any
+
+from dstrain.checkpoint.weights import open_weights
+from dstrain.config.schema import Config
+from dstrain.config.targets import resolve
+from dstrain.data.loader import BatchLayout
+from dstrain.engine.layout import Layout
+from dstrain.engine.recompute.budget import in_units
+from dstrain.ops import ranks
+from dstrain.report.folder import RunFolder
+from dstrain.solver.identity import describe_run
+from dstrain.solver.keeper import Keeper
+from dstrain.solver.loaders import Loaders
+from dstrain.solver.loop import Loop
+from dstrain.solver.optimizers import Part, base_rate
+from dstrain.solver.planning.decision import record
+from dstrain.solver.progress import Progress
+from dstrain.solver.restoring import resume, start_afresh
+from dstrain.solver.schedules import SCHEDULES, Constant, Horizon
+from dstrain.solver.services import SolverServices
+from dstrain.solver.setup import Setup, set_up
+from dstrain.solver.work import Work
+from dstrain.tasks import Phase
+from dstrain.tasks.base import MAIN
+
+log = logging.getLogger(__name__)
+
+
+def train(work: Work, phase: Phase) -> bool:
+    request, layout, folder, job = work.request, work.layout, work.folder, work.job
+    config, solver = request.config, request.config.solver
+    folder.require_fit_for_training(request.resume)
+    weights = open_weights(request.load_path) if request.load_path and not folder.steps else None
+    setup = set_up(config, work.parts, layout, folder.location if folder.steps else None, pretrained=not folder.steps)
+    assembly, batches = setup.assembly, setup.batches
+    loaders = Loaders(config, assembly.train_set, assembly.val_set, batches, layout.device)
+    job.cleanup.callback(loaders.close)
+    schedules = _schedules(config, work.parts, layout, loaders)
+    identity = describe_run(config, assembly)
+    trainer = job.cleanup.enter_context(closing(setup.trainer()))
+    keeper = Keeper(folder, trainer, schedules, identity, solver, job, setup.plan.save_buffer)
+    job.cleanup.callback(keeper.saver.close)
+
+    progress = Progress()
+    if folder.steps:
+        resumed = resume(folder.shelf, folder.steps, trainer.state, identity, request.accept_changes)
+        keeper.resumed_at(progress := resumed.progress)
+        for name, schedule in schedules.items():
+            schedule.state = resumed.schedules[name]
+    else:
+        start_afresh(trainer, weights, whole=phase.trains)
+    del weights  # it keeps its file mapped
+    assembly.task.solver = SolverServices(config, assembly, trainer, job, request.folder, folder.location)
+    if phase.work:
+        phase.work(assembly.task)
+
+    work.describe(trainer, assembly, progress)
+    record(setup.planner, setup.plan, folder.location)
+    log.info(_announcement(setup, loaders.total_steps, folder))
+    reporter = work.reporter(batches)
+    reporter.start(progress.step, loaders.total_steps, loaders.steps_per_epoch, loaders.image_size)
+    job.on_failure(lambda failure: keeper.saver.linger(failure.grace_seconds))
+    job.on_failure(lambda _: reporter.close())
+    work.begin()
+    if finished := Loop(config, trainer, schedules, loaders, keeper, reporter, job, progress).run():
+        keeper.export_final(progress)
+        ranks.barrier()
+        assembly.task.after_training()
+    reporter.finish(_summary("finished" if finished else "stopped", progress, batches))
+    return finished
+
+
+def _schedules(config: Config, parts: dict[str, Part], layout: Layout, loaders: Loaders) -> dict[str, Constant]:
+    schedules = {}
+    for name, part in parts.items():
+        rate = base_rate(part.optimizer)
+        if name == MAIN:
+            layout.user_json.merge_schedule(config, loaders.total_steps, rate)
+        recipe = resolve(f"{part.key}.scheduler", part.settings.scheduler, SCHEDULES, positional=1)
+        schedules[name] = recipe.build(Horizon(loaders.total_steps, loaders.steps_per_epoch, rate))
+    return schedules
+
+
+def _announcement(setup: Setup, total_steps: int, folder: RunFolder) -> str:
+    assembly, layout, batches = setup.assembly, setup.planner.layout, setup.batches
+    parameters = sum(getattr(p, "ds_numel", p.numel()) for p in assembly.task.model.parameters())
+    return (
+        f"Training {parameters:,} parameters on {layout}, in {folder.location}\n"
+        f"{len(assembly.train_set):,} samples, {total_steps:,} updates of {batches.global_batch_size} "
+        f"(micro-batch {batches.micro_batch_size}, accumulation {batches.accumulation}), "
+        f"with a predicted peak of {in_units(setup.plan.peak)} per rank"
+    )
+
+
+def _summary(status: str, progress: Progress, batches: BatchLayout) -> dict[str, Any]:
+    return {
+        "status": status,
+        "step": progress.step,
+        "samples_per_second": progress.step * batches.global_batch_size / progress.seconds if progress.seconds else 0.0,
+        "metrics": progress.metrics,
+        "best": {"step": progress.best_step, "metrics": progress.best_metrics} if progress.best_step else None,
+        "skipped_updates": progress.skipped,
+        "unreadable_samples": progress.unreadable,
+    }
