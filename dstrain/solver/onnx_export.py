@@ -60,7 +60,9 @@ def export_onnx(model: nn.Module, trained_on: Inputs, inputs: Sequence[Input], o
     names = ["input"] if len(inputs) == 1 else [f"input.{number}" for number in range(len(inputs))]
     program = _convert(model, _random(inputs, _TRACED_BATCH), names, list(expected[0]))
     described = dataclasses.asdict(trained_on)
-    program.model.metadata_props.update({key: json.dumps(value) for key, value in described.items() if value})
+    program.model.metadata_props.update(
+        {key: json.dumps(described[key]) for key in ("classes", "preprocessing") if described[key]}
+    )
     with tempfile.TemporaryDirectory(prefix="dstrain-") as folder:
         program.save(draft := Path(folder, output.name))  # above 2 GB, with the weights in a second file
         session = onnxruntime.InferenceSession(draft, providers=["CPUExecutionProvider"])
