@@ -31,7 +31,7 @@ ON_GPU = torch.cuda.is_available()
 BF16 = best_precision(torch.device("cuda" if ON_GPU else "cpu")) == "bf16"
 MODELS = {"text": "distilbert/distilgpt2", "chat": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 PEERS = ("padded", "grouped", "flattened")
-WARMUP = 3 if ON_GPU else 1
+WARMUP = 3 if ON_GPU else 2  # the first update makes the optimizer's state, so the second still takes new memory
 GROUPED_BATCHES = 50  # the Trainer sorts the records of this many batches by length
 
 

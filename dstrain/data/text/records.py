@@ -107,7 +107,8 @@ def blocks(parts: Iterable[str], keep_last_newline: bool = True) -> Iterator[Tex
     """One document, cut between words, where tokenizers cut too. A blank one gives nothing."""
     text, begins = "", True
     for part in parts:
-        text, start = text + part, 0
+        text += part
+        start = 0
         while len(text) - start > BLOCK_CHARACTERS:
             words = _UP_TO_LAST_GAP.match(text, start, start + BLOCK_CHARACTERS)
             cut = words.end() if words else start + BLOCK_CHARACTERS

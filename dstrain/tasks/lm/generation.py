@@ -41,6 +41,7 @@ def room_after(model: Any, prompt: list[int], wanted: int) -> int:
     return min(wanted, limit + 1 - len(prompt)) if limit else wanted
 
 
+@torch.compiler.set_stance("force_eager")  # each new length would be compiled anew
 def generate(model: Any, tokenizer: Any, prompt: list[int], device: torch.device, most: int, **sampling: Any) -> str:
     """Greedy unless `sampling` is given. All ranks must call it alike."""
     tokens = torch.tensor([prompt], device=device)
