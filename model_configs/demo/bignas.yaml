@@ -4,7 +4,7 @@ task:
   target: bignas
   params:
     calibration: {samples: 512}
-    search: {count: 48, budget: 150K}
+    search: {count: 48, budget: 500K}
 model:
   target: regnet_supernet
   params:
