@@ -31,9 +31,12 @@ SPACE = {
 MODEL = {"space": SPACE, "num_classes": 7, "zero_residuals": False}
 SEARCH = {"flops_range": ["10K", "60K"], "count": 9, "budget": "30K"}
 TURNS = {"subnets": ["largest", "random", "middle"], "per_update": 2, "distance": "l2", "label_weight": 0.5}
-STEPS, RESUME = 3, ["--auto_resume"]
+STEPS, RESUME = 2, ["--auto_resume"]
 TUNE = ["--phase", "finetune_subnet", "solver.max_iterations=2"]
-DEMO = load_config(ROOT / "model_configs/demo/bignas.yaml", [("solver.max_iterations", 2), ("deepspeed", "zero3")])
+DEMO = load_config(
+    ROOT / "model_configs/demo/bignas.yaml",
+    [("solver.max_iterations", 2), ("deepspeed", "zero3"), ("task.params.calibration.samples", 128)],
+)
 
 
 def supernet(layout="zero0", **changes):
@@ -48,7 +51,7 @@ def supernet(layout="zero0", **changes):
     return config(layout, "sgd", **common | changes)
 
 
-def phase(name, *flags, folder="zero3", layout="zero3", **env):
+def phase(name, *flags, folder="zero3", layout="zero0", **env):
     return Case(supernet(layout), ["--phase", name, *flags], env, folder)
 
 
@@ -66,33 +69,34 @@ def runs(tmp_path_factory):
         **{stage: Case(supernet(stage)) for stage in STAGES},
         "turns": Case(supernet("zero3", **recomputed, dataloader__micro_batch_size=4, task__params__sandwich=TURNS)),
         "stopped": Case(supernet("zero3"), env={"STOP_UPDATE": "1"}),
-        "resumed": phase("train_supnet", *RESUME, folder="stopped"),
+        "resumed": phase("train_supnet", *RESUME, folder="stopped", layout="zero3"),
         "no-best": phase("evaluate_subnet"),
         "unknown": phase("sample"),
-        "gap": phase("sample_flops", search(flops_range=[20_001, 20_002]), folder="gap", layout="zero0"),
+        "gap": phase("sample_flops", search(flops_range=[20_001, 20_002]), folder="gap"),
         "flops": phase("sample_flops", search()),
-        "accuracy": phase("sample_accuracy", budget, VAL_READS=str(folder / "held")),
-        "cut": phase("sample_accuracy", search(), *weights, folder="cut", layout="zero0", STOP_TICK="7"),
+        "accuracy": phase("sample_accuracy", budget, layout="zero3", VAL_READS=str(folder / "held")),
+        "cut": phase("sample_accuracy", search(), *weights, folder="cut", STOP_TICK="7"),
         "continued": phase(
             "sample_accuracy",
             *[search(), *weights, "task.params.data_memory=20KB", "dataloader.eval_batch_size=8"],
             folder="cut",
-            layout="zero0",
             VAL_READS=str(folder / "bounded"),
         ),
-        "other-weights": phase("sample_accuracy", search(count=2), *weights, folder="stale", layout="zero0"),
-        "new-weights": phase("sample_accuracy", "--load_path", folder / "turns", folder="stale", layout="zero0"),
-        "new-data": phase("sample_accuracy", *weights, "dataloader.val.params.seed=2", folder="stale", layout="zero0"),
+        "other-weights": phase("sample_accuracy", search(count=2), *weights, folder="stale"),
+        "new-weights": phase("sample_accuracy", "--load_path", folder / "turns", folder="stale"),
+        "new-data": phase("sample_accuracy", *weights, "dataloader.val.params.seed=2", folder="stale"),
         "evaluate": phase("evaluate_subnet"),
         "export": phase("sample_subnet"),
-        "tune-cut": Case(supernet("zero3"), TUNE, {"STOP_UPDATE": "1"}, "zero3"),
+        "tune-cut": Case(supernet("zero1"), TUNE, {"STOP_UPDATE": "1"}, "zero3"),
         "tune-other": Case(supernet(), [*TUNE, *RESUME, "task.params.subnet=largest"], folder="zero3"),
         "tune": Case(supernet("zero2"), [*TUNE, *RESUME], folder="zero3"),
-        "export-taken": phase("sample_subnet", layout="zero0"),
-        "export-tuned": phase("sample_subnet", "task.params.export.name=tuned", layout="zero0"),
+        "export-taken": phase("sample_subnet"),
+        "export-tuned": phase("sample_subnet", "task.params.export.name=tuned"),
         "classify": Case({"base": str(folder / "zero3/subnet/configs/config.yaml")}, ["solver.max_iterations=1"]),
         "demo": Case(demo),
-        "demo-export": Case(demo, ["--phase", "sample_subnet", "task.params.subnet=smallest"], folder="demo"),
+        "demo-export": Case(
+            demo | {"deepspeed": "zero0"}, ["--phase", "sample_subnet", "task.params.subnet=smallest"], folder="demo"
+        ),
     }
     return run_cases(folder, 2, cases, seconds=300)
 
