@@ -1,0 +1,110 @@
+"""Holes for inpainting: random strokes, and mask files. A mask is a boolean [height, width], True in the holes."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from einops import reduce, repeat
+from PIL import Image, ImageDraw
+from pydantic import Field, model_validator
+from scipy import ndimage
+
+from dstrain.config.schema import Fraction, Natural, Positive, Section
+from dstrain.data import crop
+from dstrain.data.decode import read_image
+from dstrain.data.files import image_files
+from dstrain.data.order import Draws
+from dstrain.data.reading import cause_of
+from dstrain.errors import UserError
+
+# Lengths and areas are those on an image of this side, and grow with it.
+NOMINAL_SIDE = 256
+SEGMENTS = (5, 10)
+LONGEST_SEGMENT = 100
+SMALLEST_GAP = 64
+
+Colour = Literal["white", "black"]
+Cover = Annotated[Fraction, Field(le=0.95)]
+StrokeWidth = Annotated[Positive, Field(ge=1, le=NOMINAL_SIDE)]
+
+
+class Masks(Section):
+    cover: tuple[Cover, Cover] = (0.2, 0.6)
+    """Strokes are added until they cover a share of the image that is drawn from this range."""
+    strokes: Literal["holes", "known"] = "holes"
+    stroke_width: tuple[StrokeWidth, StrokeWidth] = (10, 30)
+    files: Path | None = None
+    """A folder of masks to use instead of strokes."""
+    file_probability: Fraction = 1.0
+    file_range: tuple[Natural, Natural] | None = None
+    """The first of the sorted files to use, and the one after the last."""
+    hole: Colour = "white"
+    blank_probability: Fraction = 0.0
+    """The chance that the whole image is a hole."""
+    snap_probability: Fraction = 0.0
+    """The chance that each patch is made all hole or all known."""
+
+    @model_validator(mode="after")
+    def _rising(self) -> Self:
+        for name in ("cover", "stroke_width", "file_range"):
+            if (bounds := getattr(self, name)) and bounds[0] > bounds[1]:
+                raise ValueError(f"in {name} the lower bound comes first")
+        return self
+
+    def list_files(self) -> list[Path]:
+        if not self.files:
+            return []
+        files = image_files([str(self.files)])
+        first, end = self.file_range or (0, len(files))
+        if not first < end <= len(files):
+            raise UserError(f"{self.files} has {len(files)} masks, so file_range [{first}, {end}] does not fit.")
+        return files[first:end]
+
+    def draw(self, files: Sequence[Path], size: crop.Size, patch: int, draws: Draws) -> np.ndarray:
+        if draws.chance(self.blank_probability):
+            return np.ones(size, bool)
+        if files and draws.chance(self.file_probability):
+            holes = resize_mask(read_mask(files[draws.below(len(files))], self.hole), size)
+        else:
+            holes = strokes(size, draws.uniform(*self.cover), self.stroke_width, draws) == (self.strokes == "holes")
+        if draws.chance(self.snap_probability):
+            shares = reduce(holes.astype(np.float32), "(h p) (w q) -> h w", "mean", p=patch, q=patch)
+            holes = repeat(shares >= 0.5, "h w -> (h p) (w q)", p=patch, q=patch)
+        return holes
+
+
+def strokes(size: crop.Size, cover: float, widths: tuple[float, float], draws: Draws) -> np.ndarray:
+    """True under random zigzag lines that cover at least that share of the image."""
+    height, width = size
+    scale, canvas = math.sqrt(height * width) / NOMINAL_SIDE, Image.new("1", (width, height))
+    pen, segments_left = ImageDraw.Draw(canvas), 0
+    while canvas.histogram()[0] > (1 - cover) * height * width:
+        if not segments_left:
+            x, y = draws.below(width), draws.below(height)
+            segments_left = SEGMENTS[0] + draws.below(SEGMENTS[1] - SEGMENTS[0] + 1)
+        angle, length = draws.uniform(0, math.tau), draws.uniform(0, LONGEST_SEGMENT * scale)
+        thickness, start = max(round(draws.uniform(*widths) * scale), 1), (x, y)
+        x = min(max(round(x + length * math.cos(angle)), 0), width - 1)
+        y = min(max(round(y + length * math.sin(angle)), 0), height - 1)
+        pen.line([start, (x, y)], 1, thickness)
+        for column, row in (start, (x, y)):
+            left, top = column - thickness // 2, row - thickness // 2
+            pen.ellipse([left, top, left + thickness - 1, top + thickness - 1], 1)
+        segments_left -= 1
+    gaps = ndimage.label(~np.asarray(canvas))[0]
+    return (gaps == 0) | (np.bincount(gaps.ravel()) < SMALLEST_GAP * scale**2)[gaps]
+
+
+def read_mask(file: Path, hole: Colour) -> np.ndarray:
+    """A pixel counts as white if any channel is above the middle, which is 0.5 in a file of only 0 and 1."""
+    try:
+        levels = read_image(str(file)).max(axis=2)
+    except Exception as error:
+        raise UserError(f"the mask {file} cannot be read: {cause_of(error)}") from None
+    return (levels > (127 if levels.max() > 1 else 0)) == (hole == "white")
+
+
+def resize_mask(holes: np.ndarray, size: crop.Size) -> np.ndarray:
+    return crop.resize(holes[..., None] * np.uint8(255), size, "bilinear")[..., 0] > 127

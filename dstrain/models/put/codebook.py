@@ -1,0 +1,85 @@
+"""Two codebooks that follow moving averages of the features assigned to them."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+SMOOTHING = 1e-5
+# The distance from a split code to its twin, in deviations per dimension of the features that it had.
+SPLIT_DISTANCE = 0.2
+
+
+class Usage(NamedTuple):
+    """Sums for each code, which add up over batches."""
+
+    counts: Tensor
+    features: Tensor
+    squared_errors: Tensor
+
+    def plus(self, other: Self | None) -> Self:
+        return self if other is None else self._make(map(torch.add, self, other))
+
+
+class DualCodebook(nn.Module):
+    """Whole patches choose among the first `size` codes, and patches with a hole among the others."""
+
+    codes: Tensor
+    counts: Tensor
+    sums: Tensor
+
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__()
+        self.size = size
+        self.register_buffer("codes", torch.randn(2 * size, width))
+        self.register_buffer("counts", torch.zeros(2 * size))
+        self.register_buffer("sums", self.codes.clone())
+
+    @torch.no_grad()
+    def nearest(self, features: Tensor, whole: Tensor | None = None) -> Tensor:
+        """The token of each of `features`, [b, patches, width]. Without `whole`, every patch is."""
+        codes = self.codes[: self.size] if whole is None else self.codes
+        with torch.autocast(features.device.type, enabled=False):  # half precision cannot tell near codes apart
+            closeness = F.linear(features.float(), codes, codes.square().sum(dim=1) / -2)
+        best = rearrange(closeness, "b n (book code) -> b n book code", code=self.size).argmax(dim=3)
+        return best[..., 0] if whole is None else torch.where(whole, best[..., 0], best[..., 1] + self.size)
+
+    @torch.no_grad()
+    def usage(self, features: Tensor, tokens: Tensor) -> Usage:
+        features, tokens = features.float().flatten(0, 1), tokens.flatten()
+        errors = (features - self.codes[tokens]).square().sum(dim=1)
+        return Usage._make(
+            values.new_zeros(len(self.codes), *values.shape[1:]).index_add_(0, tokens, values)
+            for values in (torch.ones_like(errors), features, errors)
+        )
+
+    @torch.no_grad()
+    def follow(self, usage: Usage, decay: float) -> None:
+        self.counts.lerp_(usage.counts, 1 - decay)
+        self.sums.lerp_(usage.features, 1 - decay)
+        total = self.counts.sum()
+        smoothed = (self.counts + SMOOTHING) / (total + len(self.counts) * SMOOTHING) * total
+        self.codes.copy_(self.sums / smoothed[:, None])
+
+    @torch.no_grad()
+    def revive(self, usage: Usage, below: float, random: np.random.Generator) -> None:
+        """Split the codes with the most error, in place of those with under `below` of their book's mean count.
+
+        This needs only sums, so unlike a restart from sampled features it is the same however a batch is divided.
+        """
+        for first in (0, self.size):
+            counts = self.counts[first : first + self.size]
+            is_dead = counts < below * counts.mean()
+            errors = usage.squared_errors[first : first + self.size].masked_fill(is_dead, 0)
+            dead = first + is_dead.nonzero()[: int(errors.count_nonzero()), 0]
+            split = first + errors.argsort(descending=True, stable=True)[: len(dead)]
+            directions = torch.from_numpy(random.standard_normal((len(dead), self.codes.shape[1]))).to(self.codes)
+            deviations = (usage.squared_errors[split] / usage.counts[split] / self.codes.shape[1]).sqrt()
+            self.codes[dead] = self.codes[split] + SPLIT_DISTANCE * deviations[:, None] * F.normalize(directions)
+            self.counts[split] /= 2
+            self.sums[split] /= 2
+            self.counts[dead] = self.counts[split]
+            self.sums[dead] = self.codes[dead] * self.counts[dead, None]

@@ -1,0 +1,108 @@
+"""Images with their masks, and with all else that is random about a sample."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dstrain.data.crop import Size
+from dstrain.data.images import ImageSet
+from dstrain.data.masks import Masks
+from dstrain.data.order import Draws
+from dstrain.data.reading import source_of
+from dstrain.data.source import Derived
+from dstrain.errors import UserError
+
+DRAWS = 2
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    """From -1 to 1."""
+    known: Tensor
+    intact: Tensor
+    """False where stage one erases the image itself."""
+    chances: Tensor
+    """Uniform numbers, [b, DRAWS, patches]."""
+    numbers: Tensor
+
+
+@dataclass(frozen=True)
+class Masking:
+    masks: Masks
+    erase_probability: float = 0.0
+    short_side: int | None = None
+    fixed: bool = False
+    """Whether an image's masks follow from its number alone, and so are the same in every run."""
+
+
+class MaskedImages(Derived):
+    def __init__(self, dataset: Any, masking: Masking, patch: int, require_fit: Callable[[Size], None]) -> None:
+        super().__init__(base := source_of(dataset))
+        self.masking, self.patch, self.resizable, self.files = masking, patch, False, masking.masks.list_files()
+        self.built_in = isinstance(base, ImageSet)
+        if isinstance(base, ImageSet):
+            base.preprocessing = replace(base.preprocessing, mean=(0.5,) * 3, std=(0.5,) * 3)
+            self.size = base.preprocessing.size
+        else:
+            _, height, width = _own_image(dataset[0]).shape
+            self.size = height, width
+        require_fit(self.size)
+        if masking.short_side and not (self.built_in and masking.short_side >= max(self.size)):
+            raise UserError(f"task.params.short_side needs a built-in image source, and at least {max(self.size)}.")
+
+    def sample(self, index: int, draws: Draws, side: int | None = None) -> tuple[Any, ...]:
+        masking, image = self.masking, self._image(index, draws)
+        draws = Draws("masks", index) if masking.fixed else draws
+
+        def known() -> np.ndarray:
+            return ~masking.masks.draw(self.files, self.size, self.patch, draws)[None]
+
+        intact = known() if draws.chance(masking.erase_probability) else np.ones((1, *self.size), bool)
+        patches = self.size[0] * self.size[1] // self.patch**2
+        chances = np.random.default_rng(draws.below(2**63)).random((DRAWS, patches), np.float32)
+        return image, known(), intact, chances, index
+
+    def stack(self, samples: list[Any]) -> tuple[Any, ...]:
+        images, *others = zip(*samples, strict=True)
+        stacked = self.base.stack([(view, 0) for view in images]) if self.built_in else torch.stack(images)
+        return stacked, *(torch.from_numpy(np.stack(arrays)) for arrays in others)
+
+    def finish(self, batch: tuple[Any, ...]) -> Batch:
+        images, *others = batch
+        return Batch(self.base.finish(images)[0] if self.built_in else images, *others)
+
+    def fingerprint(self) -> dict[str, str | int]:
+        return super().fingerprint() | {"mask files": len(self.files)}
+
+    def _image(self, index: int, draws: Draws) -> Any:
+        if not self.built_in:
+            image = _own_image(self.base.sample(index, draws))
+            if image.shape[1:] != self.size:
+                raise UserError(f"its size is {list(image.shape[1:])}, but the first sample's is {list(self.size)}")
+            return image
+        pixels = self.base.pixels(index)
+        if short_side := self.masking.short_side:
+            height, width = (max(side * min(pixels.shape[:2]) // short_side, 1) for side in self.size)
+            top, left = draws.below(pixels.shape[0] - height + 1), draws.below(pixels.shape[1] - width + 1)
+            pixels = pixels[top : top + height, left : left + width]
+        return self.base.view(pixels, draws)
+
+
+def _own_image(sample: Any) -> Tensor:
+    """The image in a sample of a user's data set."""
+    image = sample[0] if isinstance(sample, tuple | list) else sample
+    if not (isinstance(image, Tensor) and image.ndim == 3 and len(image) in (1, 3)):
+        raise UserError("a sample should be, or start with, a tensor of shape [3 or 1, height, width].")
+    image = image / 255 if image.dtype == torch.uint8 else image.float()
+    if image.min() < -0.01 or image.max() > 1.01:
+        raise UserError(f"an image should be uint8 or from 0 to 1, but is from {image.min():g} to {image.max():g}.")
+    return (2 * image - 1).expand(3, -1, -1)
+
+
+def unit(images: Tensor) -> Tensor:
+    """From -1…1 to 0…1."""
+    return (images.float().clamp(-1, 1) + 1) / 2
