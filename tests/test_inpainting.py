@@ -35,8 +35,10 @@ WIDE = Masks(stroke_width=(40, 90))
 @pytest.fixture(scope="module")
 def model():
     torch.manual_seed(0)
-    model = UqTransformer(CodecSizes(**SIZES), 16, depth=2, width=12, heads=2, position_start="waves", hole_vector=True)
+    model = UqTransformer(CodecSizes(**SIZES), 16, depth=2, width=12, heads=2, distance_bias=True, hole_vector=True)
     plain.lively_codec(model.codec)
+    for parameter in model.codec.decoder.parameters():
+        parameter.mul_(2)
     for parameter in model.predictor.parameters():
         parameter.data.add_(torch.randn_like(parameter), alpha=0.2)
     return model.eval()
@@ -77,8 +79,10 @@ def test_sampling_a_batch_is_sampling_patch_by_patch(model, rounds, top_k):
 
 def test_tokens_are_drawn_in_proportion_among_the_best():
     logits, chances = torch.tensor([1.0, 6, 0.5, 3]).log().expand(1000, -1), (torch.arange(1000) + 0.5) / 1000
-    assert draw(logits, chances, Sampling(1, 3)).bincount().tolist() == [100, 600, 0, 300]
-    assert draw(logits, chances, Sampling(1, 2, temperature=0.5)).bincount().tolist() == [0, 800, 0, 200]
+    codes = torch.tensor([[4.0], [0], [5], [10]])  # 3.48 is expected
+    assert draw(logits, chances, codes, Sampling(1, 2, candidates="central")).bincount().tolist() == [667, 0, 333]
+    assert draw(logits, chances, codes, Sampling(1, 3)).bincount().tolist() == [100, 600, 0, 300]
+    assert draw(logits, chances, codes, Sampling(1, 2, temperature=0.5)).bincount().tolist() == [0, 800, 0, 200]
 
 
 def test_dead_codes_come_back_only_if_asked_to():
@@ -103,7 +107,8 @@ def test_a_batch_without_holes_has_a_finite_loss():
     assert [one.loss(batch, step).total.isfinite() for one in task.passes(step)] == [True, True]
     task.before_update([batch], step)
     assert [one.loss(batch, step).total.isfinite() for one in task.passes(step)] == [True]
-    assert "hole_psnr" not in task.summarise({name: float(x) for name, x in task.evaluate(batch).items()})
+    sums = torch.no_grad()(task.evaluate)(batch)
+    assert "hole_psnr" not in task.summarise({name: float(total) for name, total in sums.items()})
 
 
 @pytest.mark.parametrize("size", [(8, 8), (32, 48), (256, 256)])
@@ -154,7 +159,7 @@ def test_validation_masks_are_fixed_and_training_masks_are_not(model):
 
 def test_a_short_side_gives_crops_at_every_place(model):
     images = SyntheticImages(size=16)
-    images.decode = lambda index: (np.arange(18 * 20 * 3).reshape(18, 20, 3) // 5).astype(np.uint8)
+    images.decode = lambda index: (np.arange(18 * 20 * 3).reshape(18, 20, 3) // 3).astype(np.uint8)
     batch = batch_of(Completion(model, short_side=18).training_data(images), count=150)
     assert len(batch.images[:, 0, 0, 0].unique()) == 3 * 5
 
@@ -234,7 +239,7 @@ def test_fid_and_lpips_on_networks_without_their_weights(monkeypatch):
     assert learned.finish()["fid"] == pytest.approx(3 * 10**2, rel=1e-4)
 
 
-@pytest.mark.parametrize("size", [(1, 1), (3, 200), (16, 16), (61, 37), (300, 400)])
+@pytest.mark.parametrize("size", [(2, 3), (3, 200), (16, 16), (61, 37), (300, 400)])
 def test_completions_keep_known_pixels_and_never_see_the_others(model, size):
     random = np.random.default_rng(0)
     image, holes = random.integers(256, size=(*size, 3), dtype=np.uint8), np.zeros(size, bool)

@@ -13,7 +13,7 @@ model:
     depth: 2
     width: 48
     heads: 3
-    position_start: waves
+    distance_bias: true
     hole_vector: true
 dataloader:
   train: {target: digits, params: {split: train}}

@@ -120,7 +120,8 @@ def predict_tokens(predictor, features, hole_shares):
         normed = block.attention_norm(x)
         maps = zip(block.qkv.weight.chunk(3), block.qkv.bias.chunk(3), strict=True)
         q, k, v = (rearrange(F.linear(normed, *one), "b n (h d) -> b h n d", h=block.heads) for one in maps)
-        attended = (q @ k.mT / math.sqrt(q.shape[-1])).softmax(dim=-1) @ v
+        scores = q @ k.mT / math.sqrt(q.shape[-1])
+        attended = (scores if predictor.nearness is None else scores + predictor.nearness).softmax(dim=-1) @ v
         x = x + block.merge(rearrange(attended, "b h n d -> b n (h d)"))
         wide = F.linear(block.mlp_norm(x), block.up.weight, block.up.bias)
         x = x + F.linear(wide * torch.sigmoid(1.702 * wide), block.down.weight, block.down.bias)

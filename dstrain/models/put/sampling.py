@@ -1,14 +1,17 @@
-"""Filling holes: the surest patches first, each drawn from its likeliest tokens."""
+"""Filling holes: the surest patches first, each drawn from a few candidate tokens."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from dstrain.models.put.codec import black_out
 from dstrain.models.put.transformer import UqTransformer
+
+Candidates = Literal["likeliest", "central"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,9 @@ class Sampling:
     """The most passes through the transformer. Each fills an equal share of an image's missing patches."""
     top_k: int
     temperature: float = 1.0
+    candidates: Candidates = "likeliest"
+    """Which `top_k` tokens may be drawn. The central ones lie nearest to the expected code: where the model is unsure,
+    they are closer to the truth on average, and blander."""
 
 
 @torch.no_grad()
@@ -43,7 +49,7 @@ def complete(
     for _ in range(agree(rounds)):
         logits = model.predictor(features, hole_shares * missing).float()
         surest = logits.amax(dim=2).masked_fill(~missing, -math.inf).topk(max(quotas)).indices
-        drawn = draw(logits.take_along_dim(surest[..., None], dim=1), chances.gather(1, surest), sampling)
+        drawn = draw(logits.take_along_dim(surest[..., None], dim=1), chances.gather(1, surest), codes, sampling)
         filled = missing & torch.zeros_like(missing).scatter(1, surest, in_quota)
         tokens = torch.where(filled, tokens.scatter(1, surest, drawn), tokens)
         features = torch.where(filled[..., None], codes[tokens], features)
@@ -51,9 +57,12 @@ def complete(
     return torch.where(known, images, codec.decoder(codes[tokens], images, known).float().clamp(-1, 1))
 
 
-def draw(logits: Tensor, chances: Tensor, sampling: Sampling) -> Tensor:
-    """For each row of `logits`, the token at which the running sum of the best probabilities passes its chance."""
-    best = logits.topk(min(sampling.top_k, logits.shape[-1]))
-    running = (best.values / sampling.temperature).softmax(dim=-1).cumsum(dim=-1)
+def draw(logits: Tensor, chances: Tensor, codes: Tensor, sampling: Sampling) -> Tensor:
+    """For each row of `logits`, the token at which the candidates' summed probabilities pass its chance."""
+    merits, codes = logits, codes[: logits.shape[-1]]
+    if sampling.candidates == "central":
+        merits = -torch.cdist(logits.softmax(dim=-1) @ codes, codes)
+    candidates = merits.topk(min(sampling.top_k, len(codes))).indices
+    running = (logits.gather(-1, candidates) / sampling.temperature).softmax(dim=-1).cumsum(dim=-1)
     place = (running[..., :-1] <= chances[..., None]).sum(dim=-1, keepdim=True)
-    return best.indices.gather(-1, place)[..., 0]
+    return candidates.gather(-1, place)[..., 0]

@@ -1,7 +1,6 @@
 """UQ-Transformer: from the unquantised features of a masked image to the tokens of its missing patches."""
 
-import math
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +12,7 @@ from dstrain.errors import UserError
 from dstrain.models.put.codec import CodecSizes, PatchCodec, black_out
 
 GELU_SLOPE = 1.702
+STEEPEST, FLATTEST = 2.0, 0.25
 
 
 class Block(nn.Module):
@@ -21,36 +21,42 @@ class Block(nn.Module):
         self.heads = heads
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.merge = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.up, self.down = ScaledLinear(width, 4 * width, GELU_SLOPE), ScaledLinear(4 * width, width, 1 / GELU_SLOPE)
+        # The activation y·sigmoid(s·y) is silu(s·y) / s: one kernel over the widest tensor instead of three.
+        self.up = ScaledLinear(width, 4 * width, on_product=GELU_SLOPE, on_bias=GELU_SLOPE)
+        self.down = ScaledLinear(4 * width, width, on_product=1 / GELU_SLOPE, on_bias=1)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, nearness: Tensor | None) -> Tensor:
         qkv = rearrange(self.qkv(self.attention_norm(x)), "b n (three h d) -> three b h n d", three=3, h=self.heads)
-        x = x + self.merge(rearrange(F.scaled_dot_product_attention(*qkv), "b h n d -> b n (h d)"))
-        # y·sigmoid(s·y) is silu(s·y) / s: one kernel over the widest activation instead of three.
-        return x + self.down(F.silu(self.up(self.mlp_norm(x), scale_bias=True)))
+        queries, keys, values = qkv
+        attended = F.scaled_dot_product_attention(queries, keys, values, nearness)
+        x = x + self.merge(rearrange(attended, "b h n d -> b n (h d)"))
+        return x + self.down(F.silu(self.up(self.mlp_norm(x))))
 
 
 class ScaledLinear(nn.Linear):
-    """A factor on the product, which costs nothing there."""
+    """With factors on its two terms, which cost nothing inside the matrix product."""
 
-    def __init__(self, in_features: int, out_features: int, factor: float) -> None:
+    def __init__(self, in_features: int, out_features: int, on_product: float, on_bias: float) -> None:
         super().__init__(in_features, out_features)
-        self.factor = factor
+        self.on_product, self.on_bias = on_product, on_bias
 
-    def forward(self, x: Tensor, scale_bias: bool = False) -> Tensor:
-        beta = self.factor if scale_bias else 1
-        y = torch.addmm(self.bias, x.flatten(0, -2), self.weight.T, alpha=self.factor, beta=beta)
+    def forward(self, x: Tensor) -> Tensor:
+        y = torch.addmm(self.bias, x.flatten(0, -2), self.weight.T, alpha=self.on_product, beta=self.on_bias)
         return y.unflatten(0, x.shape[:-1])
 
 
 class TokenPredictor(nn.Module):
-    def __init__(self, codec: PatchCodec, position: Tensor, depth: int, heads: int, hole_vector: bool) -> None:
+    nearness: Tensor | None
+
+    def __init__(
+        self, codec: PatchCodec, side: int, depth: int, width: int, heads: int, hole_vector: bool, distance_bias: bool
+    ) -> None:
         super().__init__()
-        width = position.shape[1]
-        self.position = nn.Parameter(position)
+        self.position = nn.Parameter(torch.zeros(side**2, width))
+        self.register_buffer("nearness", _nearness(side, heads) if distance_bias else None, persistent=False)
         self.hole = nn.Parameter(torch.randn(width) / 4) if hole_vector else None
         self.embed = nn.Linear(codec.width, width)
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
+        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, codec.codebook.size)
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
@@ -61,7 +67,9 @@ class TokenPredictor(nn.Module):
         x = self.embed(features) + self.position
         if self.hole is not None:  # without it, a hole looks just like a black region
             x = x + hole_shares[..., None] * self.hole
-        return self.head(self.norm(self.blocks(x)))
+        for block in self.blocks:
+            x = block(x, self.nearness)
+        return self.head(self.norm(x))
 
 
 class UqTransformer(nn.Module):
@@ -74,8 +82,8 @@ class UqTransformer(nn.Module):
         depth: Count = 30,
         width: Count = 512,
         heads: Count = 8,
-        position_start: Literal["zeros", "waves"] = "zeros",
         hole_vector: bool = False,
+        distance_bias: bool = False,
     ) -> None:
         super().__init__()
         if width % heads:
@@ -83,8 +91,7 @@ class UqTransformer(nn.Module):
         self.codec = PatchCodec(**(codec or CodecSizes()).model_dump()).requires_grad_(False)
         self.codec.require_fit((image_size, image_size))
         self.image_size, side = image_size, image_size // self.codec.patch
-        position = _waves(side, width) if position_start == "waves" else torch.zeros(side**2, width)
-        self.predictor = TokenPredictor(self.codec, position, depth, heads, hole_vector)
+        self.predictor = TokenPredictor(self.codec, side, depth, width, heads, hole_vector, distance_bias)
         fixed = {"input_size": (3, image_size, image_size), "fixed_input_size": True}
         self.pretrained_cfg: dict[str, Any] = self.codec.pretrained_cfg | fixed
 
@@ -106,8 +113,8 @@ class UqTransformer(nn.Module):
             raise UserError(f"the images are {size[0]}×{size[1]}, but model.params.image_size is {self.image_size}.")
 
 
-def _waves(side: int, width: int) -> Tensor:
-    """Sines and cosines of each patch's row and column, with periods from 4 patches to twice the image."""
-    rates = math.pi / torch.logspace(1, math.log2(side), math.ceil(width / 4), base=2)
-    angles = torch.cartesian_prod(torch.arange(side), torch.arange(side))[..., None] * rates
-    return rearrange([angles.sin(), angles.cos()], "kind n yx rate -> n (rate yx kind)")[:, :width] / 4
+def _nearness(side: int, heads: int) -> Tensor:
+    """What is added to the attention scores: minus the distance between two patches, at a slope for each head."""
+    places = torch.cartesian_prod(torch.arange(side), torch.arange(side)).float()
+    slopes = STEEPEST * (FLATTEST / STEEPEST) ** ((torch.arange(heads) + 0.5) / heads)
+    return -rearrange(slopes, "h -> 1 h 1 1") * (places[:, None] - places).norm(dim=2)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from dstrain.data.crop import Size
 from dstrain.data.masks import Colour, Masks
 from dstrain.errors import UserError
 from dstrain.models.put.codec import black_out, sizes_in
-from dstrain.models.put.sampling import Sampling, complete
+from dstrain.models.put.sampling import Candidates, Sampling, complete
 from dstrain.models.put.transformer import UqTransformer
 from dstrain.ops import ranks
 from dstrain.tasks.base import MAIN, Loss, Step, WholeWeights
@@ -45,6 +46,7 @@ class Completion(Inpainting):
         rounds: Count = 16,
         top_k: Count = 50,
         temperature: Positive = 1.0,
+        candidates: Candidates = "likeliest",
         by_hole_share: bool = False,
         metrics: Sequence[LearnedMetric] = (),
     ) -> None:
@@ -53,7 +55,7 @@ class Completion(Inpainting):
         masking = Masking(masks or Masks(snap_probability=0.1), short_side=short_side)
         super().__init__(model, model.codec.patch, masking, val_masks)
         self.codec_path, self.quantise_probability = codec, quantise_probability
-        self.sampling, self.by_hole_share = Sampling(rounds, top_k, temperature), by_hole_share
+        self.sampling, self.by_hole_share = Sampling(rounds, top_k, temperature, candidates), by_hole_share
         self.learned_names, self.learned = metrics, LearnedMetrics()
 
     def require_fit(self, size: Size) -> None:
@@ -132,12 +134,13 @@ class Completion(Inpainting):
         rounds: Count | None = None,
         top_k: Count | None = None,
         temperature: Positive | None = None,
+        candidates: Candidates | None = None,
     ) -> Iterator[str]:
         """One JSON line for each image, with the files of its completions."""
         if not mask:
             raise UserError("--mask: is required. Give one file, or a folder with a mask named like each image.")
-        own = self.sampling
-        sampling = Sampling(rounds or own.rounds, top_k or own.top_k, temperature or own.temperature)
+        given: dict[str, Any] = {"rounds": rounds, "top_k": top_k, "temperature": temperature, "candidates": candidates}
+        sampling = replace(self.sampling, **{name: value for name, value in given.items() if value})
         fill = partial(completions, self.model, sampling, draws, seed)
         return fill_files(request.inputs, mask, hole, request.output, fill)
 
