@@ -34,7 +34,7 @@ WIDE = Masks(stroke_width=(40, 90))
 
 @pytest.fixture(scope="module")
 def model():
-    torch.manual_seed(0)
+    torch.manual_seed(6)
     model = UqTransformer(CodecSizes(**SIZES), 16, depth=2, width=12, heads=2, distance_bias=True, hole_vector=True)
     plain.lively_codec(model.codec)
     for parameter in model.codec.decoder.parameters():

@@ -1,6 +1,6 @@
 """Two codebooks that follow moving averages of the features assigned to them."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +20,8 @@ class Usage(NamedTuple):
     features: Tensor
     squared_errors: Tensor
 
-    def plus(self, other: Self | None) -> Self:
-        return self if other is None else self._make(map(torch.add, self, other))
+    def plus(self, other: "Usage | None") -> "Usage":
+        return self if other is None else Usage._make(map(torch.add, self, other))
 
 
 class DualCodebook(nn.Module):

@@ -149,11 +149,7 @@ class CodecTraining(Inpainting):
 
     def _late_terms(self, truth: Tensor, images: Tensor, holes: Tensor) -> dict[str, Tensor]:
         terms = {"adversarial": _doubt(self.discriminator(images))} if self.discriminator else {}
-        if self.perceptual and self.loss_weights.perceptual:
-            terms["perceptual"] = self.perceptual.content(unit(images), unit(truth))
-        if self.perceptual and self.loss_weights.style:
-            terms["style"] = self.perceptual.style(unit(images) * holes, unit(truth) * holes)
-        return terms
+        return terms | (self.perceptual(unit(images), unit(truth), holes) if self.perceptual else {})
 
     def _weighted(self, terms: dict[str, Tensor]) -> Tensor:
         return torch.stack([getattr(self.loss_weights, name) * total for name, total in terms.items()]).sum()

@@ -39,7 +39,7 @@ def window(holes: np.ndarray, least_side: int) -> crop.Box:
     rows, columns = (np.flatnonzero(holes.any(axis=axis)) for axis in (1, 0))
     if not len(rows):
         return slice(least_side), slice(least_side)
-    side = max(CONTEXT * (max(np.ptp(rows), np.ptp(columns)) + 1), least_side)
+    side = max(CONTEXT * (max(int(np.ptp(rows)), int(np.ptp(columns))) + 1), least_side)
 
     def around(places: np.ndarray, length: int) -> slice:
         start = max(min((places[0] + places[-1] + 1 - side) // 2, length - side), 0)

@@ -70,14 +70,13 @@ class PerceptualLosses(nn.Module):
         if flat := [layer for layer, values in maps.items() if values.ndim != 4]:
             raise UserError(f"task.{_KEY}: {flat[0]} gives no map of [channels, height, width]. Choose a CNN.")
 
-    def content(self, images: Tensor, truth: Tensor) -> Tensor:
-        """Images are from 0 to 1, and both losses are sums over them."""
-        made, real = self._maps(images), self._maps(truth)
-        return torch.stack([summed_l1(made[layer], real[layer]) for layer in self.content_layers]).sum()
-
-    def style(self, images: Tensor, truth: Tensor) -> Tensor:
-        made, real = self._maps(images), self._maps(truth)
-        return torch.stack([summed_l1(_gram(made[layer]), _gram(real[layer])) for layer in self.style_layers]).sum()
+    def forward(self, images: Tensor, truth: Tensor, holes: Tensor) -> dict[str, Tensor]:
+        """Both losses, summed over images from 0 to 1. Style is judged in the holes alone."""
+        made, real = (self._maps(torch.cat([each, each * holes])) for each in (images, truth))
+        count = len(images)
+        content = [summed_l1(made[layer][:count], real[layer][:count]) for layer in self.content_layers]
+        style = [summed_l1(_gram(made[layer][count:]), _gram(real[layer][count:])) for layer in self.style_layers]
+        return {"perceptual": torch.stack(content).sum(), "style": torch.stack(style).sum()}
 
     def _maps(self, images: Tensor) -> dict[str, Tensor]:
         return self.network(((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
