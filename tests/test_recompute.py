@@ -114,7 +114,7 @@ class Tangle(nn.Module):
     def filled_unseen(self, a, b):
         buffer = torch.zeros(a.shape)
         buffer.numpy()[:] = 0.5
-        return a * buffer
+        return a * (buffer.add_(b.detach()) if self.seed % 4 else buffer)
 
 
 @pytest.mark.parametrize("seed", range(8))

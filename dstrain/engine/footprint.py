@@ -71,7 +71,14 @@ def with_sizes(zero: dict[str, Any], elements: Elements, world_size: int) -> dic
 
 
 def footprint(
-    elements: Elements, zero: dict[str, Any], world_size: int, width: int, gradient_width: int, slots: int, ema: bool
+    elements: Elements,
+    zero: dict[str, Any],
+    world_size: int,
+    width: int,
+    gradient_width: int,
+    slots: int,
+    ema: bool,
+    on_cpu: bool,
 ) -> Footprint:
     """`width` is the bytes of a working weight, and `slots` the optimizer's fp32 values for each parameter."""
     zero, trained = with_sizes(zero, elements, world_size), elements.trained
@@ -100,4 +107,5 @@ def footprint(
     on_device = optimizer_home == "device"
     gradients = width * trained if stage == 1 else gradient_width * share * on_device
     layer, in_step = (stage == 2) * width * elements.largest_layer, 4 * share * on_device
+    in_step += width * trained * several * on_cpu  # gloo gathers the new weights through a copy
     return Footprint(weights + homes["device"], gradients, layer, bucket, in_step, homes["cpu"], saved)

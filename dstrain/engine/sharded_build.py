@@ -34,11 +34,11 @@ _NEEDS_NO_VALUES = {getattr(Tensor, name).__get__ for name in _FACTS} | {
 
 
 @contextmanager
-def sharded_build(most_whole_bytes: int) -> Iterator[None]:
-    """All ranks must run the same code in here. Afterwards a parameter may be hollow until `fill` is called on it."""
+def sharded_build(most_whole_bytes: int, hollowed: list[Tensor]) -> Iterator[None]:
+    """All ranks must run the same code in here. Those in `hollowed` may have no values until `fill` is called."""
     with ExitStack() as stack:
         if ranks.world_size() > 1:
-            mode = _Sharding(most_whole_bytes)
+            mode = _Sharding(most_whole_bytes, hollowed)
             stack.enter_context(registration.register_module_parameter_registration_hook(mode.registered))
             stack.enter_context(registration.register_module_module_registration_hook(mode.registered))
             stack.enter_context(mode)
@@ -65,8 +65,8 @@ def _hollow_out(parameter: Tensor) -> None:
 
 
 class _Sharding(TorchFunctionMode):
-    def __init__(self, most_whole_bytes: int) -> None:
-        self._limit, self._bytes = most_whole_bytes, 0
+    def __init__(self, most_whole_bytes: int, hollowed: list[Tensor]) -> None:
+        self._limit, self._bytes, self._hollowed = most_whole_bytes, 0, hollowed
         self._whole: dict[Tensor, int] = {}
         """Longest untouched first."""
 
@@ -96,6 +96,7 @@ class _Sharding(TorchFunctionMode):
             if self._bytes > self._limit and not ranks.all_sum(torch.tensor([float(_has_aliases(parameter))])):
                 self._bytes -= self._whole.pop(parameter)
                 _hollow_out(parameter)
+                self._hollowed.append(parameter)
 
 
 def _has_aliases(parameter: Tensor) -> bool:

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 
 from dstrain.checkpoint.location import Location
 from dstrain.config.schema import Config
 from dstrain.data.images import ImageSet
 from dstrain.data.loader import BatchLayout
 from dstrain.engine.layout import Layout
-from dstrain.engine.sharded_build import is_hollow, sharded_build
+from dstrain.engine.sharded_build import fill, is_hollow, sharded_build
+from dstrain.engine.start import keep_freed_memory
 from dstrain.errors import UserError, name_some, suggest
 from dstrain.ops import accelerate_depthwise, ranks
 from dstrain.solver.assembly import Assembly, assemble
@@ -43,10 +44,7 @@ class Setup:
 def set_up(config: Config, parts: dict[str, Part], layout: Layout, resumed: Location | None, pretrained: bool) -> Setup:
     """With `deepspeed: auto`, `layout` becomes the one that is chosen."""
     limit = config.solver.memory_limit
-    # Before the stage is chosen, a model is sharded only once it is too large to be held whole.
-    whole = 0 if layout.stage == 3 else this_hardware(layout.device, limit).host_memory // 4
-    building = partial(sharded_build, min(whole, (limit or whole * 8) // 8))
-    assembly = assemble(config, pretrained=pretrained, building=building)
+    assembly = _assemble_sharded(config, layout, pretrained)
     frozen_norms = prepare(assembly.task, parts)
     for dataset in assembly.given_sets.values() if limit and layout.device.type == "cpu" else []:
         if isinstance(dataset, ImageSet) and dataset.cache == "auto":
@@ -61,9 +59,25 @@ def set_up(config: Config, parts: dict[str, Part], layout: Layout, resumed: Loca
     plan = decide(planner, resumed)
     if config.deepspeed == "auto":
         layout.become(layout.as_bundled(plan.deepspeed))
+    if plan.lean_heap:
+        keep_freed_memory(False)
     total = config.dataloader.global_batch_size or 0
     batches = BatchLayout(ranks.rank(), ranks.world_size(), total, plan.micro_batch_size)
     return Setup(assembly, planner, plan, batches, frozen_norms)
+
+
+def _assemble_sharded(config: Config, layout: Layout, pretrained: bool) -> Assembly:
+    """Before the stage is chosen, a model is sharded only once it is too large to be held whole."""
+    hardware, hollowed = this_hardware(layout.device, config.solver.memory_limit), list[Tensor]()
+    whole = 0 if layout.stage == 3 else min(hardware.host_memory, hardware.memory) // 4
+    if layout.stage == 3 and not hardware.on_gpu:
+        keep_freed_memory(False)
+    assembly = assemble(config, pretrained=pretrained, building=partial(sharded_build, whole, hollowed))
+    own = set(assembly.task.parameters())
+    for parameter in hollowed:
+        if parameter not in own:  # such as a teacher that is kept in a list, out of the checkpoints
+            fill(parameter)
+    return assembly
 
 
 def prepare(task: Task, parts: dict[str, Part]) -> list[nn.Module]:

@@ -177,8 +177,10 @@ def _put_on_device(task: Task, layout: Layout) -> None:
     """But for the weights that ZeRO-3 shards, which its learners place."""
     in_parts = {parameter for part in task.parts().values() for parameter in part.parameters()}
     for parameter in task.parameters():
-        if layout.stage < 3 or parameter not in in_parts:
+        if parameter not in in_parts:
             place(parameter, layout.device)
+        elif layout.stage < 3:
+            place(parameter, layout.device, layout.weight_type)
     for buffer in task.buffers():
         buffer.data = buffer.data.to(layout.device)
     if ranks.world_size() > 1:

@@ -20,6 +20,7 @@ class Awkward(nn.Module):
         self.position = nn.Parameter(torch.zeros(width, width))
         self.layers = nn.ModuleList(copy.deepcopy(nn.Linear(width, width)) for _ in range(6))
         self.twin, self.head = nn.Linear(width, width), nn.Linear(width, 7)
+        self.hidden = [nn.Linear(width, width).requires_grad_(False)]
         self.twin.weight = self.layers[0].weight
         nn.init.trunc_normal_(self.position, std=0.1)
         for number, layer in enumerate(self.layers):
@@ -38,7 +39,7 @@ class Awkward(nn.Module):
         x = self.embed(x.flatten(1)) @ self.position
         for layer in self.layers:
             x = x + torch.tanh(layer(x))
-        return self.head(self.twin(x))
+        return self.head(self.twin(x) + self.hidden[0](x))
 
 
 class Deep(nn.Module):

@@ -53,16 +53,17 @@ class Budget:
     def _agreed(self, kept: set[int], graph: int, tape: Tape) -> set[int]:
         """Under ZeRO-3 a repeated call may gather a weight, which all ranks must do together."""
         held = hash(tuple(value.storage is None for value in tape.values))
-        if len(set(ranks.gather_objects((graph, held)))) == 1:
-            return ranks.from_first(kept)
-        if not self._warned:
+        passes = set(ranks.gather_objects((graph, held)))
+        alike = len({graph for graph, _ in passes}) == 1
+        if len(passes) > 1:
+            tape.hold_weights(self._sharded)
+        if not (alike or self._warned):
+            self._warned = True
             log.warning(
                 "The ranks' passes differ in shapes or operators, so under an activation budget ZeRO-3 holds whole "
                 "weights through the backward pass. Pad to one shape, or use solver.activation_checkpointing: full."
             )
-        self._warned = True
-        tape.hold_weights(self._sharded)
-        return kept
+        return ranks.from_first(kept) if alike else kept
 
     def _choice(self, graph: int, trace: Trace, timed: bool) -> _Choice:
         known = self._choices.get(graph)

@@ -8,6 +8,7 @@ import torch
 
 _ALLOCATORS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _FILLERS = ("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full")
+_WRITERS = ("copy_", "fill_", "zero_", "bernoulli_", "uniform_", "normal_", "random_", "exponential_")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Traits:
     allocates: bool
     blank: bool
     """Its result is a buffer that a kernel from outside torch may fill unseen."""
+    overwrites: bool
+    """It does not read what it writes to."""
 
 
 @cache
@@ -36,4 +39,5 @@ def traits_of(operator: Any) -> Traits:
         random=torch.Tag.nondeterministic_seeded in operator.tags,
         allocates=name in _ALLOCATORS,
         blank=name in _ALLOCATORS + _FILLERS,
+        overwrites=name in _WRITERS or any(argument.is_out for _, argument in arguments),
     )

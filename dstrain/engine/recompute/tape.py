@@ -129,7 +129,7 @@ class Tape(TorchDispatchMode):
             return None
         if traits.allocates:
             return Call(operator, ((), {}), [], [])  # completed by `_add`, without its argument's contents
-        changed = {id(tensor) for tensor in written}
+        changed = {id(tensor) for tensor in written if traits.overwrites}
         views = {id(tensor): self._view(tensor, overwritten=id(tensor) in changed) for tensor in given}
         arguments = map_leaves([args, kwargs], Tensor, lambda tensor: views.get(id(tensor), tensor))
         for place in traits.statistics:

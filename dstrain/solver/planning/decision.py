@@ -3,7 +3,7 @@
 import json
 import logging
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -24,9 +24,13 @@ def decide(planner: Planner, earlier: Location | None) -> Option:
     """`earlier` is the folder of the run that is continued. Free memory varies, and must not change its course."""
     if kept := ranks.from_first(_earlier_choice(planner, earlier) if earlier and ranks.rank() == 0 else None):
         return kept
+    limit = planner.config.solver.memory_limit
+    if not (limit or ranks.from_first(not earlier or (earlier / PLAN).exists())):
+        # The run was begun without a plan, and so in the plain way.
+        planner = replace(planner, hardware=replace(planner.hardware, memory=2**60))
     options, hardware = ranks.from_first(planner.options()), planner.hardware
     chosen = options[0]
-    if not chosen.fits and planner.config.solver.memory_limit:
+    if not chosen.fits and limit:
         raise UserError(f"solver.memory_limit cannot be met: {shortfall(chosen, hardware)}.\n{table(options)}")
     if len(options) > 1 or chosen.activation_checkpointing != "none" or not chosen.fits:
         log.info(f"The plan for {in_units(hardware.memory)} per rank takes the first of these:\n{table(options)}")
@@ -53,7 +57,7 @@ def _given(planner: Planner) -> dict[str, Any]:
     return {
         "hardware": planner.hardware.name,
         "ranks": planner.hardware.ranks,
-        "deepspeed": "auto" if planner.config.deepspeed == "auto" else planner.layout.zero["stage"],
+        "deepspeed": "auto" if planner.config.deepspeed == "auto" else planner.layout.zero,
         "precision": str(planner.layout.precision),
         **solver.model_dump(mode="json", include={"memory_limit", "activation_checkpointing", "ema", "compile"}),
         **loader.model_dump(mode="json", include={"global_batch_size", "micro_batch_size", "progressive_sizes"}),

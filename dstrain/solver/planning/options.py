@@ -14,13 +14,11 @@ Recomputation = Literal["none", "full"] | int
 MARGIN = 1.15
 # Kernels, plots and the export of weights, which a CPU run has yet to load.
 _LATER_LIBRARIES = 120 * 2**20
-# Autograd's slack between what is stored and what the heap takes for it.
-_HEAP = 1.1
 _LEAST_SAVE_BUFFER = 64 * 2**20
 _SECONDS_PER_CALL = 2e-5
 _SECONDS_PER_HOOK = (0, 5e-5, 1e-4, 5e-4)
 _PCIE, _HOST_OPTIMIZER_RATE = 2e10, 1e9
-_WAITING_FOR_HOST = 1.15
+_WAITING_FOR_HOST, _PAGE_FAULTS = 1.15, 1.2
 _STEADY_BATCH_NORM = 16
 
 
@@ -29,6 +27,7 @@ class Option:
     deepspeed: str
     micro_batch_size: int
     activation_checkpointing: Recomputation
+    lean_heap: bool
     model_state: int
     activations: int
     peak: int
@@ -59,43 +58,63 @@ class Costs:
             return plain
         if compiled:
             return self._priced(micro, "full")
-        room = self.hardware.memory / MARGIN - self._training_peak(micro, 0, passes_only=True) - _LEAST_SAVE_BUFFER
-        # Rounded to whole MiB, and with some slack for passes that differ from the one that was measured.
+        room = self.hardware.memory / MARGIN - self._at_rest() - self._in_pass(micro) - _LEAST_SAVE_BUFFER
+        # With some slack, for passes that differ from the one that was measured.
         least = 1.05 * self.workload.least(micro) if room > 0 or micro <= 2 else self.workload.stored(micro)
-        return self._priced(micro, int(max(room / _HEAP // 2**20, least // 2**20 + 1)) * 2**20)
+        return self._priced(micro, int(max(room // 2**20, least // 2**20 + 1)) * 2**20)
 
     def _priced(self, micro: int, recomputation: Recomputation) -> Option:
-        hardware, stored = self.hardware, self.workload.stored(micro)
-        held = {"none": stored, "full": recomputation == "full" and self.workload.least(micro)}.get(
-            str(recomputation), recomputation
-        )
-        activations = min(int(held), stored)
-        peak, host = self._training_peak(micro, activations), self.state.host
-        room = hardware.host_memory - host if hardware.on_gpu else hardware.memory / MARGIN - peak
-        save_buffer = int(max(min(room, hardware.host_memory / 4), _LEAST_SAVE_BUFFER))
-        saving = min(save_buffer, self.state.saved)
-        if hardware.on_gpu:
-            host += saving
-        elif self.saves_midway:
-            peak += saving
+        """A CPU is faster if its heap keeps what is freed, but that takes more memory."""
+        if (
+            not self.hardware.on_gpu
+            and self.layout.stage < 3
+            and (ample := self._with_heap(micro, recomputation, False)).fits
+        ):
+            return ample
+        return self._with_heap(micro, recomputation, lean=True)
+
+    def _with_heap(self, micro: int, recomputation: Recomputation, lean: bool) -> Option:
+        hardware, state, stored = self.hardware, self.state, self.workload.stored(micro)
+        if isinstance(recomputation, int):
+            activations = min(recomputation, stored)
         else:
-            peak = max(peak, self._at_rest() + saving)
-        fits = peak * MARGIN <= hardware.memory + 1 and (not hardware.on_gpu or host <= hardware.host_memory)
+            activations = self.workload.least(micro) if recomputation == "full" else stored
+        # Within one backward pass, gradients grow as activations are freed. A kept heap seldom has holes that fit them.
+        passing, stepping = activations + self._in_pass(micro), state.buffers + state.gradients + state.in_step
+        unshared = state.in_step + state.gradients * (not self._accumulates(micro))
+        peak = self._at_rest() + (max(passing, stepping) if lean else passing + unshared)
+        room = hardware.host_memory - state.host if hardware.on_gpu else hardware.memory / MARGIN - peak
+        save_buffer = int(max(min(room, hardware.host_memory / 4), _LEAST_SAVE_BUFFER))
+        saving = min(save_buffer, state.saved)
+        if not hardware.on_gpu:
+            peak = peak + saving if self.saves_midway else max(peak, self._at_rest() + saving)
+        host = state.host + saving if hardware.on_gpu else 0
         seconds = self._seconds(micro, 1 - activations / stored if stored else 0, isinstance(recomputation, int))
-        state = self.state.model_state
-        return Option(self.name, micro, recomputation, state, activations, peak, host, save_buffer, seconds, fits)
+        return Option(
+            deepspeed=self.name,
+            micro_batch_size=micro,
+            activation_checkpointing=recomputation,
+            lean_heap=lean and not hardware.on_gpu,
+            model_state=state.model_state,
+            activations=activations,
+            peak=peak,
+            host=host,
+            save_buffer=save_buffer,
+            seconds=seconds * (_PAGE_FAULTS if lean and not hardware.on_gpu else 1),
+            fits=peak * MARGIN <= hardware.memory + 1 and host <= hardware.host_memory,
+        )
+
+    def _accumulates(self, micro: int) -> bool:
+        return micro < self.share or len(self.workload.passes) > 1
+
+    def _in_pass(self, micro: int) -> int:
+        """What a pass needs besides its activations."""
+        state, working = self.state, self.workload.working(micro, self.hardware.on_gpu)
+        return state.buffers + state.in_pass + working + state.gradients * self._accumulates(micro)
 
     def _at_rest(self) -> int:
         others = 0 if self.hardware.on_gpu else self.hardware.in_use + _LATER_LIBRARIES + self.state.host
         return others + self.state.resident
-
-    def _training_peak(self, micro: int, activations: int, passes_only: bool = False) -> int:
-        """Within one backward pass, gradients grow as activations are freed."""
-        state = self.state
-        accumulates = micro < self.share or len(self.workload.passes) > 1
-        passing = _HEAP * activations + self.workload.working(micro) + state.in_pass + state.gradients * accumulates
-        stepping = state.gradients + max(state.in_step, self.workload.working(micro) + state.in_pass)
-        return int(self._at_rest() + state.buffers + (passing if passes_only else max(passing, stepping)))
 
     def _seconds(self, micro: int, dropped: float, recorded: bool) -> float:
         """A round figure for one update, good only for ranking."""

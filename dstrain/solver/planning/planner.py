@@ -11,6 +11,7 @@ from dstrain.engine.footprint import Elements, Footprint, footprint
 from dstrain.engine.layout import Layout
 from dstrain.engine.recompute.budget import in_units
 from dstrain.engine.sharded_build import is_hollow
+from dstrain.errors import UserError
 from dstrain.ops.batch_norm import batch_norms
 from dstrain.solver.assembly import Assembly
 from dstrain.solver.batches import batch_layout
@@ -18,7 +19,7 @@ from dstrain.solver.optimizers import Part, state_slots
 from dstrain.solver.planning.hardware import Hardware
 from dstrain.solver.planning.options import MARGIN, Costs, Option
 from dstrain.solver.planning.workload import Workload, measure, sample_batch
-from dstrain.tasks import Step, Task
+from dstrain.tasks import Step
 from dstrain.tasks.base import MAIN
 
 # Up to here the measured pass runs on a real copy of the weights, which works for any model.
@@ -82,7 +83,7 @@ class Planner:
         state = Footprint(sum(t.nbytes for t in [*task.parameters(), *task.buffers()] if t not in in_parts))
         for part, counted in elements.items():
             slots, averaged = state_slots(self.parts[part].optimizer), part == MAIN and bool(config.solver.ema)
-            state += footprint(counted, layout.zero, count, *layout.widths, slots, averaged)
+            state += footprint(counted, layout.zero, count, *layout.widths, slots, averaged, not self.hardware.on_gpu)
         share = (config.dataloader.global_batch_size or 0) // count
         normalises = bool(batch_norms(task))
         return Costs(
@@ -109,18 +110,22 @@ class Planner:
         dataset = self.assembly.val_set if self.assembly.train_set is None else self.assembly.train_set
         samples = min(math.lcm(2, task.sample_group), self._micro_batches()[0])
         step = Step(self.config.solver.max_iterations or _FAR_STEP, 0, self.config.seed)  # late losses have begun
-        try:
-            batch = sample_batch(task, dataset, samples, max(loader.progressive_sizes, default=None), self.device)
-            return measure(task, batch, samples, step, self.layout.precision, self.device, real=_is_small(task))
-        except Exception as error:  # a real fault comes up again in the first update
-            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-            log.info(f"The plan leaves out activations, because a trial pass failed: {cause}")
-            return Workload()
-
-
-def _is_small(task: Task) -> bool:
-    parameters = list(task.parameters())
-    return not any(map(is_hollow, parameters)) and sum(parameter.nbytes for parameter in parameters) <= _REAL_BYTES
+        weights = list(task.parameters())
+        size = math.inf if any(map(is_hollow, weights)) else sum(weight.nbytes for weight in weights)
+        tries = [True] if size <= _REAL_BYTES else [False, True] if size < self.hardware.memory / 4 else [False]
+        for real in tries:
+            try:
+                batch = sample_batch(task, dataset, samples, max(loader.progressive_sizes, default=None), self.device)
+                return measure(task, batch, samples, step, self.layout.precision, self.device, real=real)
+            except Exception as error:  # a real fault comes up again in the first update
+                cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        if self.config.solver.memory_limit:
+            raise UserError(
+                f"solver.memory_limit cannot be planned for, because a trial pass failed: {cause}\nWithout it, set "
+                "dataloader.micro_batch_size and a budget for solver.activation_checkpointing."
+            )
+        log.info(f"The plan leaves out activations, because a trial pass failed: {cause}")
+        return Workload()
 
 
 def _rank(option: Option) -> tuple[bool, float]:

@@ -18,6 +18,7 @@ from dstrain.engine.recompute.choice import leanest
 from dstrain.engine.recompute.tape import Tape
 from dstrain.engine.recompute.trace import Trace
 from dstrain.engine.recompute.values import Value, tensors_in
+from dstrain.ops.head_loss import CHUNK_LOGITS
 from dstrain.tasks import Step, Task
 
 _LARGEST_REAL_ELEMENTS = 2**20
@@ -32,6 +33,8 @@ class Workload:
     flops: int = 0
     passes: list[tuple[Trace, list[bool]]] = field(default_factory=list)
     """With each trace, which of its values grow with the batch."""
+    logits: int = 0
+    """Those of a fused loss, of which a chunk lives unseen inside its operator."""
     _least: dict[int, int] = field(default_factory=dict)
 
     def stored(self, micro: int) -> int:
@@ -42,10 +45,11 @@ class Workload:
             self._least[micro] = max((trace.peak(leanest(trace)) for trace in self._scaled(micro)), default=0)
         return self._least[micro]
 
-    def working(self, micro: int) -> int:
+    def working(self, micro: int, on_gpu: bool) -> int:
         """The batch, and the gradients of one operator's inputs and results."""
         calls = (t.bytes_of(a + b) for t in self._scaled(micro) for a, b in zip(t.inputs, t.outputs, strict=True))
-        return max(calls, default=0) + self.batch_bytes * micro // self.samples
+        chunk = min(self.logits * micro // self.samples, CHUNK_LOGITS["cuda" if on_gpu else "cpu"])
+        return max(calls, default=0) + (8 if on_gpu else 4) * chunk + self.batch_bytes * micro // self.samples
 
     def traffic(self, micro: int) -> int:
         return sum(2 * sum(trace.sizes) for trace in self._scaled(micro))
@@ -85,6 +89,7 @@ def measure(
                 loss = one.loss(batch, step)
             workload.passes.append((tape.trace(), [value in tape.growing for value in tape.values]))
             workload.flops += tape.flops
+            workload.logits = max(workload.logits, tape.logits)
             del loss  # the graph had to live until it was read
     return workload
 
@@ -92,7 +97,7 @@ def measure(
 class _Probe(Tape):
     def __init__(self, fakes: FakeTensorMode | None) -> None:
         super().__init__(budget=0)
-        self.flops, self._fakes = 0, fakes
+        self.flops, self.logits, self._fakes = 0, 0, fakes
         self.growing: set[Value] = set()
         """What follows from the batch, and so grows with it."""
 
@@ -110,6 +115,8 @@ class _Probe(Tape):
         large = torch.Size(shape).numel() > _LARGEST_REAL_ELEMENTS
         with self._fakes if self._fakes and large else nullcontext():
             result = operator(*args, **kwargs)
+        if operator is torch.ops.dstrain.head_loss.default:
+            self.logits = len(args[0]) * len(args[1])
         if formula := flop_registry.get(operator.overloadpacket):
             self.flops += formula(*args, **kwargs, out_val=result)
         return result
