@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, NoReturn
@@ -22,6 +23,9 @@ def main(arguments: Sequence[str]) -> NoReturn:
         flags, overrides = read_flags(arguments)
         only_checks = flags.test_gpu and not (flags.config_file or flags.resume_name)
         config = None if only_checks else read_config(flags, overrides)
+        if config and (config.solver.memory_limit or isinstance(config.solver.activation_checkpointing, int)):
+            # Such a run hands freed memory back, and huge pages make taking it again cheaper. torch reads this once.
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         become_a_rank(flags, ["train", *arguments], every_gpu=only_checks)
 
         def work(job: "Job") -> int:

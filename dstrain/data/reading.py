@@ -19,7 +19,7 @@ from dstrain.data.transfer import HostBatch
 from dstrain.errors import UserError
 
 MAX_REPLACEMENTS = 20
-LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent))
+LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[1]))
 
 
 class UserSet(Source):

@@ -30,7 +30,7 @@ def examine(work: Work, phase: Phase | None) -> bool:
         # As in training, --auto_resume makes the run's own checkpoint win.
         own = request.auto_resume and folder.steps
         weights = open_weights(folder.location if own else request.load_path or folder.location)
-    setup = set_up(_for_inference(config), work.parts, layout, None, pretrained=False)
+    setup = set_up(_for_inference(config), work.parts, layout, None, pretrained=False, trains=False)
     assembly, batches = setup.assembly, setup.batches
     if not phase:
         size = config.dataloader.eval_batch_size or batches.micro_batch_size
@@ -61,5 +61,5 @@ def _for_inference(config: Config) -> Config:
     loader, batch = config.dataloader, evaluation_batch(config.dataloader)
     batch += batch % 2  # a task may take its samples in pairs
     loader.global_batch_size, loader.micro_batch_size = batch * ranks.world_size(), "auto"
-    config.solver.ema = None
+    config.solver.ema, config.solver.activation_checkpointing = None, "none"
     return config

@@ -41,7 +41,14 @@ class Setup:
         return Trainer(self.assembly.task, solver, planner.parts, planner.layout, self.batches, self.frozen_norms)
 
 
-def set_up(config: Config, parts: dict[str, Part], layout: Layout, resumed: Location | None, pretrained: bool) -> Setup:
+def set_up(
+    config: Config,
+    parts: dict[str, Part],
+    layout: Layout,
+    resumed: Location | None,
+    pretrained: bool,
+    trains: bool = True,
+) -> Setup:
     """With `deepspeed: auto`, `layout` becomes the one that is chosen."""
     limit = config.solver.memory_limit
     assembly = _assemble_sharded(config, layout, pretrained)
@@ -56,7 +63,7 @@ def set_up(config: Config, parts: dict[str, Part], layout: Layout, resumed: Loca
     )
     hardware = this_hardware(layout.device, limit, weight_bytes + sum(b.nbytes for b in assembly.task.buffers()))
     planner = Planner(config, assembly, parts, layout, hardware, layout.device)
-    plan = decide(planner, resumed)
+    plan = decide(planner, resumed) if trains else ranks.from_first(planner.options()[0])
     if config.deepspeed == "auto":
         layout.become(layout.as_bundled(plan.deepspeed))
     if plan.lean_heap:

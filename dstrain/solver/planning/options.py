@@ -14,6 +14,8 @@ Recomputation = Literal["none", "full"] | int
 MARGIN = 1.15
 # Kernels, plots and the export of weights, which a CPU run has yet to load.
 _LATER_LIBRARIES = 120 * 2**20
+# The share of the activations that a kept heap loses to fragmentation.
+_HOLES = 0.15
 _LEAST_SAVE_BUFFER = 64 * 2**20
 _SECONDS_PER_CALL = 2e-5
 _SECONDS_PER_HOOK = (0, 5e-5, 1e-4, 5e-4)
@@ -49,6 +51,7 @@ class Costs:
     """A rank's samples in an update."""
     has_batch_norm: bool
     saves_midway: bool
+    limited: bool
 
     def option(self, micro: int, asked: Recomputation | Literal["auto"], compiled: bool) -> Option:
         """With `auto`, as little is recomputed as fits."""
@@ -64,12 +67,9 @@ class Costs:
         return self._priced(micro, int(max(room // 2**20, least // 2**20 + 1)) * 2**20)
 
     def _priced(self, micro: int, recomputation: Recomputation) -> Option:
-        """A CPU is faster if its heap keeps what is freed, but that takes more memory."""
-        if (
-            not self.hardware.on_gpu
-            and self.layout.stage < 3
-            and (ample := self._with_heap(micro, recomputation, False)).fits
-        ):
+        """A CPU is faster if its heap keeps what is freed, but then it would keep much of what a budget drops."""
+        frugal = self.hardware.on_gpu or self.limited or self.layout.stage == 3 or isinstance(recomputation, int)
+        if not frugal and (ample := self._with_heap(micro, recomputation, lean=False)).fits:
             return ample
         return self._with_heap(micro, recomputation, lean=True)
 
@@ -81,7 +81,7 @@ class Costs:
             activations = self.workload.least(micro) if recomputation == "full" else stored
         # Within one backward pass, gradients grow as activations are freed. A kept heap seldom has holes that fit them.
         passing, stepping = activations + self._in_pass(micro), state.buffers + state.gradients + state.in_step
-        unshared = state.in_step + state.gradients * (not self._accumulates(micro))
+        unshared = int(_HOLES * activations) + state.in_step + state.gradients * (not self._accumulates(micro))
         peak = self._at_rest() + (max(passing, stepping) if lean else passing + unshared)
         room = hardware.host_memory - state.host if hardware.on_gpu else hardware.memory / MARGIN - peak
         save_buffer = int(max(min(room, hardware.host_memory / 4), _LEAST_SAVE_BUFFER))

@@ -96,6 +96,7 @@ class Planner:
             share,
             normalises,
             self._saves_midway(),
+            limited=bool(config.solver.memory_limit),
         )
 
     def _saves_midway(self) -> bool:
