@@ -1,21 +1,18 @@
 """Times updates of the published OMNet beside its straightforward form: python benchmarks/registration.py --help
 
 Each contender has a process of its own, and all get the same weights, the same pairs of 768 points and fused Adam.
-dstrain skips masked points on a CPU, so the masks are set to keep as many points as truly overlap, as after training.
+The outputs are compared first, in float64: an untrained network magnifies rounding from one iteration to the next.
 """
 
 import argparse
 import multiprocessing
 import statistics
-import tempfile
 import time
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import torch
 from harness import machine
 from plain_omnet import PlainOmNet
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from dstrain.data.clouds.sources import SyntheticShapes
@@ -23,44 +20,41 @@ from dstrain.data.order import Draws
 from dstrain.engine.precision import DTYPES, Precision
 from dstrain.engine.start import keep_freed_memory
 from dstrain.models.omnet import OmNet
-from dstrain.ops import poses
 from dstrain.tasks import Step
 from dstrain.tasks.registration.task import Registration
 
 CONTENDERS = ("dstrain", "straightforward", "straightforward+allocator")
 
 
-def pairs(count: int) -> list[Tensor]:
-    shapes = SyntheticShapes(count=count)
+def pairs(count: int, points: int | None = None) -> list[Tensor]:
+    shapes = SyntheticShapes(count=count, points=points)
     return shapes.stack([shapes.sample(index, Draws(index)) for index in range(count)])
 
 
-def true_overlap(source: Tensor, reference: Tensor, truth: Tensor) -> float:
-    near = torch.cdist(poses.move(truth, source), reference) < 0.1
-    return torch.cat([near.any(dim=1), near.any(dim=2)]).float().mean().item()
+def seeded_model() -> OmNet:
+    torch.manual_seed(0)
+    return OmNet()
 
 
 @torch.no_grad()
-def weights_that_keep(share: float, source: Tensor, reference: Tensor) -> dict[str, Tensor]:
-    torch.manual_seed(0)
-    model = OmNet()
-    for number in (1, 2):  # the iterations whose logits become masks
-        logits = torch.cat(model(source, reference)[number].logits)
-        threshold = (logits[..., 1] - logits[..., 0]).quantile(1 - share, interpolation="midpoint")
-        model.iterations[number].overlap.bias[1] -= threshold if share < 1 else threshold - 1
-    return model.state_dict()
+def largest_difference() -> float:
+    model, plain, batch = seeded_model().double(), PlainOmNet().double(), [part.double() for part in pairs(4, 32)]
+    plain.take(model.state_dict())
+    return (model(*batch[:2])[-1].pose - plain(*batch)[1]).abs().max().item()
 
 
-def contend(name: str, weights: Path, args: argparse.Namespace, pipe: Connection) -> None:
-    """Answers each request with one update's seconds and loss."""
+def contend(name: str, args: argparse.Namespace, pipe: Connection) -> None:
+    """Answers each request with one update's seconds."""
     if name != "straightforward":
         keep_freed_memory()
     device = torch.device(args.device)
     batch = [part.to(device) for part in pairs(args.batch)]
-    model = Registration(OmNet()) if name == "dstrain" else PlainOmNet()
-    (model.model.load_state_dict if name == "dstrain" else model.take)(load_file(weights))
-    # At a rate of zero the work is the same, and the masks stay as they were set.
-    optimizer = torch.optim.Adam(model.to(device).parameters(), lr=0, fused=True)
+    if name == "dstrain":
+        model = Registration(seeded_model())
+    else:
+        model = PlainOmNet()
+        model.take(seeded_model().state_dict())
+    optimizer = torch.optim.Adam(model.to(device).parameters(), lr=1e-4, fused=True)
     clock = time.process_time if args.cpu_time else time.perf_counter
     pipe.send("ready")
     while pipe.recv():
@@ -70,8 +64,8 @@ def contend(name: str, weights: Path, args: argparse.Namespace, pipe: Connection
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        value = loss.item()  # which waits for a GPU
-        pipe.send((clock() - start, value))
+        torch.get_device_module(device).synchronize()
+        pipe.send(clock() - start)
 
 
 def main() -> None:
@@ -79,33 +73,28 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--precision", choices=DTYPES, default="fp32")
     parser.add_argument("--batch", type=int, default=4)
-    parser.add_argument("--kept", type=float, help="another share of points for the masks to keep; 1 is the worst case")
     parser.add_argument("--peers", nargs="+", choices=CONTENDERS[1:], default=CONTENDERS[1:])
     parser.add_argument("--repeats", type=int, default=3, help="alternating rounds, after one to warm up")
     parser.add_argument("--cpu_time", action="store_true", help="for one thread on a busy machine")
     args = parser.parse_args()
-    kept = args.kept or true_overlap(*pairs(32))
+    print(f"{machine()}; {args.precision}, batch {args.batch}. The poses differ by {largest_difference():.0e}.\n")
     context, pipes = multiprocessing.get_context("spawn"), {}
-    with tempfile.TemporaryDirectory() as scratch:
-        save_file(weights_that_keep(kept, *pairs(args.batch)[:2]), weights := Path(scratch, "weights.safetensors"))
-        for name in (CONTENDERS[0], *args.peers):
-            pipes[name], theirs = context.Pipe()
-            context.Process(target=contend, args=(name, weights, args, theirs), daemon=True).start()
-            theirs.close()
-        for pipe in pipes.values():
-            pipe.recv()
+    for name in (CONTENDERS[0], *args.peers):
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=contend, args=(name, args, theirs), daemon=True).start()
+        theirs.close()
+    for pipe in pipes.values():
+        pipe.recv()
     seconds: dict[str, list[float]] = {name: [] for name in pipes}
-    losses = {}
     for _ in range(1 + args.repeats):
         for name, pipe in pipes.items():
             pipe.send(True)
-            taken, losses[name] = pipe.recv()
-            seconds[name].append(taken)
+            seconds[name].append(pipe.recv())
     medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
-    print(f"{machine()}; {args.precision}, batch {args.batch}, masks keep {kept:.0%}\n")
-    print("| Form | Seconds per update | Against dstrain | Loss |\n|---|---|---|---|")
+    print("| Form | Seconds per update | Against dstrain | Each round |\n|---|---|---|---|")
     for name, pipe in pipes.items():
-        print(f"| {name} | {medians[name]:.3f} | {medians[name] / medians['dstrain']:.2f} | {losses[name]:.5f} |")
+        rounds = " ".join(f"{taken:.2f}" for taken in seconds[name][1:])
+        print(f"| {name} | {medians[name]:.3f} | {medians[name] / medians['dstrain']:.2f} | {rounds} |")
         pipe.send(False)
 
 

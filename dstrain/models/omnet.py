@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dstrain.config.schema import Count
 from dstrain.ops import poses
-from dstrain.ops.point_layers import JoinedLayer, PooledLayer, Twins, masked, max_over_points
+from dstrain.ops.point_layers import JoinedLayer, PooledLayer, masked, max_over_points
 
 Widths = Annotated[Sequence[Count], Field(min_length=1)]
 Masks = Sequence[Tensor | None]
@@ -42,9 +42,8 @@ class Layer(nn.Module):
         super().__init__()
         self.linear, self.norm = nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs)
 
-    def forward(self, x: Tensor, twins: Twins | None = None) -> Tensor:
-        rows = twins.through(self.linear, x.flatten(0, -2)) if twins else self.linear(x.flatten(0, -2))
-        return self.norm(rows).relu_().unflatten(0, x.shape[:-1])
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.linear(x.flatten(0, -2))).relu_().unflatten(0, x.shape[:-1])
 
 
 def layers(widths: Sequence[int]) -> list[Layer]:
@@ -57,7 +56,7 @@ class Iteration(nn.Module):
         self.encoder = nn.ModuleList(layers([3, *encoder[:-1]]))
         self.pool = PooledLayer(*encoder[-2:])
         self.join = JoinedLayer(encoder[LOCAL_LAYERS - 1] + 2 * encoder[-1], fusion[0])
-        self.fusion = nn.ModuleList(layers(fusion))
+        self.fusion = nn.Sequential(*layers(fusion))
         self.decoder = nn.ModuleList(layers([fusion[-1], *decoder]))
         self.overlap = nn.Linear(decoder[-1], 2)
         pooled = 2 * (fusion[-1] + sum(decoder))
@@ -76,13 +75,10 @@ class Iteration(nn.Module):
         return masked(features[LOCAL_LAYERS - 1], mask), self.pool(x, mask)
 
     def _decode(self, own: Tensor, common: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        x, twins = self.join(own, common), Twins.of(mask)
-        for layer in self.fusion:
-            x = layer(x, twins=twins)
-        x = masked(x, mask)
+        x = masked(self.fusion(self.join(own, common)), mask)
         pooled = [max_over_points(x)]
         for layer in self.decoder:
-            x = layer(x, twins=twins)
+            x = layer(x)
             pooled.append(max_over_points(x, mask))
         return torch.cat(pooled, dim=1), self.overlap(x)
 

@@ -3,8 +3,7 @@
 A mask has the shape (clouds, points) and is True for the points that count. None stands for all of them.
 """
 
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +11,6 @@ from einops import rearrange, repeat
 from torch import Tensor, nn
 
 from dstrain.ops import ranks
-
-# Below these, gathering rows and spreading them out again costs more than the product saves.
-_LEAST_TWIN_SHARE = 0.06
-_LEAST_TWIN_WIDTH = 256
 
 
 def masked(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -35,30 +30,6 @@ def max_over_points(x: Tensor, mask: Tensor | None = None) -> Tensor:
     winners = argmax_over_points(masked(x.detach(), mask))
     largest = x.gather(1, winners[:, None])[:, 0]
     return largest if mask is None else largest * mask.gather(1, winners)
-
-
-@dataclass(frozen=True)
-class Twins:
-    """Once their features are zeroed, the masked points of a cloud are all alike, so one can stand for the rest."""
-
-    distinct: Tensor
-    stand_ins: Tensor
-    """For each row, its place among the `distinct` ones."""
-
-    @classmethod
-    def of(cls, mask: Tensor | None) -> Self | None:
-        """Their number has to be read, which a GPU would wait for and which a traced or fake tensor cannot tell."""
-        if mask is None or not mask.is_cpu or torch.compiler.is_compiling() or type(mask) is not Tensor:
-            return None
-        rows = torch.arange(mask.numel()).view_as(mask)
-        first_masked = rows.gather(1, mask.byte().argmin(dim=1, keepdim=True))
-        distinct, stand_ins = rows.where(mask, first_masked).flatten().unique(return_inverse=True)
-        return cls(distinct, stand_ins) if len(distinct) <= (1 - _LEAST_TWIN_SHARE) * mask.numel() else None
-
-    def through(self, linear: nn.Linear, rows: Tensor) -> Tensor:
-        if min(linear.in_features, linear.out_features) < _LEAST_TWIN_WIDTH:
-            return linear(rows)
-        return linear(rows.index_select(0, self.distinct)).index_select(0, self.stand_ins)
 
 
 class MomentNorm(nn.BatchNorm1d):
