@@ -49,12 +49,15 @@ def predicted(folder, source, reference, turn=TURN, **options):
     return json.loads(line)
 
 
-@pytest.mark.parametrize(("unit", "place"), [(1e-3, 0), (250, 5e6)])
-def test_the_transform_is_in_the_files_own_units(tmp_path, unit, place):
+@pytest.mark.parametrize(
+    ("unit", "place", "turn"),
+    [(1e-3, 0, TURN), (250, 5e6, TURN.inv()), (1, -3, Rotation.from_euler("XYZ", [40, -25, -35], degrees=True))],
+)
+def test_the_transform_is_in_the_files_own_units_and_angles_have_either_sign(tmp_path, unit, place, turn):
     source, shift = shape(256) * unit + place, np.array([3, -40, 5]) * unit
-    result = predicted(tmp_path, source, TURN.apply(source) + shift, refine=False)
+    result = predicted(tmp_path, source, turn.apply(source) + shift, refine=False)
     matrix = np.array(result["transform"])
-    assert source @ matrix[:3, :3].T + matrix[:3, 3] == pytest.approx(TURN.apply(source) + shift, abs=1e-5 * unit)
+    assert source @ matrix[:3, :3].T + matrix[:3, 3] == pytest.approx(turn.apply(source) + shift, abs=1e-5 * unit)
     assert result["gap_after"] < 1e-5 * unit < unit < result["gap_before"]
     assert json.loads((tmp_path / "out/scan_to_model.json").read_text()) == result
     colours = {colour for _, colour in Image.open(result["picture"]).getcolors(2**16)}

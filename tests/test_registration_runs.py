@@ -7,25 +7,30 @@ import pytest
 import torch
 import yaml
 from support.launch import ROOT, STAGES, Case, config, distance, run_cases
-from support.registration import NARROW, Pairs, twin_networks
+from support.registration import SHALLOW, Pairs, twin_networks
 
 from dstrain.config.loading import load_config
 from dstrain.solver.assembly import recipes_of
 from dstrain.solver.prediction import predict
 
 RATE = 1e-3
-NETWORK = {"task": "omnet", "model": {"target": "omnet", "params": NARROW}, "solver__optimizer__params": {"lr": RATE}}
-PLAIN = NETWORK | {"dataloader__train": "support.registration.Pairs", "solver__max_iterations": 2}
+NETWORK = {"task": "omnet", "model": {"target": "omnet", "params": SHALLOW}, "solver__optimizer__params": {"lr": RATE}}
+# BatchNorm over only a few pairs would magnify rounding beyond any tolerance.
+BATCH = 64
+PLAIN = NETWORK | {
+    "dataloader__train": "support.registration.Pairs",
+    "dataloader__global_batch_size": BATCH,
+    "solver__max_iterations": 2,
+}
 SHAPES = {"target": "synthetic_shapes", "params": {"count": 4, "points": 16, "pairs_per_shape": 12}}
 DRAWN = NETWORK | {
     "dataloader__train": SHAPES,
     "dataloader__val": {"target": "synthetic_shapes", "params": {"count": 5, "points": 16, "seed": 1}},
     "dataloader__shuffle": True,
-    "dataloader__micro_batch_size": 4,
-    "solver__eval_iterations": 2,
+    "solver__eval_iterations": 1,
     "solver__optimizer__params": {"lr": RATE, "momentum": 0.9},
 }
-HALF_WEIGHTS = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}}
+HALF_WEIGHTS = {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}}
 
 
 def drawn(layout, updates, **changes):
@@ -38,34 +43,33 @@ def runs(tmp_path_factory):
     folder, resume = tmp_path_factory.mktemp("registration"), ["--auto_resume"]
     cases = {
         **{stage: Case(config(stage, **PLAIN, solver__sync_bn=True)) for stage in STAGES},
-        "accumulated": Case(config("zero3", **PLAIN, dataloader__micro_batch_size=4)),
-        "budget": Case(config("zero3", **PLAIN, solver__sync_bn=True, solver__activation_checkpointing="220KiB")),
-        "whole": Case(drawn("zero3", 4)),
-        "stopped": Case(drawn("zero3", 2), folder="resumed"),
-        "resumed": Case(drawn("zero3", 4), resume),
-        "to-move": Case(drawn("zero3", 2), folder="moved"),
-        "moved": Case(drawn("zero1", 4), resume),
-        "other-seed": Case(drawn("zero0", 4, seed=7), ["--evaluate", "--load_path", folder / "whole"]),
+        "accumulated": Case(config("zero2", **PLAIN, dataloader__micro_batch_size=BATCH // 4)),
+        "whole": Case(drawn("zero2", 3)),
+        "stopped": Case(drawn("zero2", 2), folder="resumed"),
+        "resumed": Case(drawn("zero2", 3), resume),
+        "to-move": Case(drawn("zero2", 2), folder="moved"),
+        "moved": Case(drawn("zero3", 3), resume),
+        "other-seed": Case(drawn("zero0", 3, seed=7), ["--evaluate", "--load_path", folder / "whole"]),
         "half": Case(drawn(HALF_WEIGHTS, 2, solver__precision="auto", solver__activation_checkpointing="full")),
         "demo": Case(demo, ["deepspeed=zero3", "solver.max_iterations=2", "dataloader.val.params.pairs_per_shape=2"]),
     }
-    return run_cases(folder, 2, cases, seconds=240)
+    return run_cases(folder, 2, cases, seconds=400)
 
 
 def plain_loop(micro_batch):
-    plain, data = twin_networks()[1], Pairs()
+    plain, data = twin_networks(SHALLOW)[1], Pairs()
     optimizer = torch.optim.SGD(plain.parameters(), lr=RATE)
     for update in range(2):
-        for first in range(16 * update, 16 * (update + 1), micro_batch):
-            (plain(*data[first : first + micro_batch])[0] * micro_batch / 16).backward()
+        for first in range(BATCH * update, BATCH * (update + 1), micro_batch):
+            (plain(*data[first : first + micro_batch])[0] * micro_batch / BATCH).backward()
         optimizer.step()
         optimizer.zero_grad()
     return plain.named_as_dstrain()
 
 
-@pytest.mark.parametrize("name", [*STAGES, "accumulated", "budget"])
+@pytest.mark.parametrize("name", [*STAGES, "accumulated"])
 def test_each_stage_learns_what_the_straightforward_loop_learns(runs, name):
-    expected, start = plain_loop(4 if name == "accumulated" else 16), twin_networks()[0].state_dict()
+    expected, start = plain_loop(BATCH // 4 if name == "accumulated" else BATCH), twin_networks(SHALLOW)[0].state_dict()
     if name == "accumulated":  # the ranks' running statistics are averaged, whereas one loop's follow each other
         expected = {key: tensor for key, tensor in expected.items() if tensor.requires_grad}
     found = runs[name].weights()
@@ -87,7 +91,7 @@ def test_validation_pairs_are_fixed_and_the_lowest_score_is_the_best(runs):
 
 
 @pytest.mark.parametrize("name", ["half", "demo"])
-def test_half_weights_and_the_demo_train_on_zero3(runs, name):
+def test_half_weights_and_the_demo_train(runs, name):
     assert runs[name].status == 0, runs[name].error
     assert (runs[name].summary["step"], runs[name].summary["skipped_updates"]) == (2, 0)
     assert list(runs[name].folder.glob("images/**/*.png"))

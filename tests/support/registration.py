@@ -8,12 +8,14 @@ from dstrain.data.order import Draws
 from dstrain.models.omnet import OmNet
 
 NARROW = {"iterations": 3, "encoder": [8, 8, 6, 16], "fusion": [16, 12], "decoder": [8, 6], "regressor": [16, 8]}
+# ZeRO-3 spends its time per layer.
+SHALLOW = NARROW | {"fusion": [12], "decoder": [6], "regressor": [32], "encoder": [8, 6, 16]}
 
 
-def twin_networks(scrambled_norms=False):
+def twin_networks(widths=NARROW, scrambled_norms=False):
     """dstrain's form and the straightforward one, with the weights that a run of seed 0 starts from."""
     torch.manual_seed(0)
-    model, plain = OmNet(**NARROW), PlainOmNet(**NARROW)
+    model, plain = OmNet(**widths), PlainOmNet(**widths)
     for norm in model.modules() if scrambled_norms else []:
         if isinstance(norm, nn.BatchNorm1d):
             nn.init.normal_(norm.weight)  # a negative scale turns a channel's minimum into its maximum
@@ -32,10 +34,10 @@ class Pairs:
 
     def __init__(self):
         generator = torch.Generator().manual_seed(0)
-        self.sources = torch.rand(32, 12, 3, generator=generator) * torch.rand(32, 1, 3, generator=generator)
-        shifts = torch.rand(32, 3, generator=generator) - 0.5
-        self.references = self.sources + shifts[:, None] + 0.08 * torch.randn(32, 12, 3, generator=generator)
-        self.truths = torch.cat([torch.tensor([1.0, 0, 0, 0]).expand(32, 4), shifts], dim=1)
+        self.sources = torch.rand(128, 12, 3, generator=generator) * torch.rand(128, 1, 3, generator=generator)
+        shifts = torch.rand(128, 3, generator=generator) - 0.5
+        self.references = self.sources + shifts[:, None] + 0.08 * torch.randn(128, 12, 3, generator=generator)
+        self.truths = torch.cat([torch.tensor([1.0, 0, 0, 0]).expand(128, 4), shifts], dim=1)
 
     def __len__(self):
         return len(self.sources)

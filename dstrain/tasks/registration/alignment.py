@@ -1,5 +1,6 @@
 """Registering two clouds that come in any units, at any place and with any number of points."""
 
+from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
@@ -13,8 +14,11 @@ from dstrain.tasks.registration.icp import icp, mean_gap, moved
 
 # The network knows parts of shapes that fill the unit sphere. How large a part a user's cloud is, and where it would
 # lie, is unknown, so it is shown at several sizes (root-mean-square radii) and places along the diagonal.
-RADII = (0.25, 0.35, 0.45, 0.6)
-PLACES = (-0.15, 0.0, 0.15)
+RADII = (0.3, 0.5)
+PLACES = (-0.25, 0.0, 0.25)
+# It also knows only positive angles. These half turns, and swapping the clouds, give each axis both signs.
+HALF_TURNS = np.array([(1, 1, 1), (1, -1, -1), (-1, 1, -1), (-1, -1, 1)])
+REFINED_CANDIDATES = 6
 # In the clouds' radii: the distances up to which a point counts as overlapping, from coarse to fine.
 REACHES = (0.25, 0.1, 0.05)
 COMPARED_POINTS = 2048
@@ -29,10 +33,14 @@ def align(model: nn.Module, source: np.ndarray, reference: np.ndarray, *, refine
     random = np.random.default_rng(0)
     few, others = (resampled(cloud, min(len(cloud), COMPARED_POINTS), random) for cloud in (source, reference))
 
-    candidates = _estimates(model, source, reference, random)
+    def misfit(pose: np.ndarray) -> float:
+        return mean_gap(moved(pose, few), others, REACHES[0])
+
+    backwards = map(_inverse, _estimates(model, reference, source, random))
+    candidates = sorted([*_estimates(model, source, reference, random), *backwards], key=misfit)
+    pose = candidates[0]
     if refine:
-        candidates = [icp(few, others, pose, REACHES[0]) for pose in candidates]
-    pose = min(candidates, key=lambda pose: mean_gap(moved(pose, few), others, REACHES[0]))
+        pose = min((icp(few, others, pose, REACHES[0]) for pose in candidates[:REFINED_CANDIDATES]), key=misfit)
     for reach in REACHES[1:] if refine else ():
         closer = icp(source, reference, pose, reach)
         pose = min(pose, closer, key=lambda pose: mean_gap(moved(pose, source), reference, REACHES[1]))
@@ -45,14 +53,18 @@ def align(model: nn.Module, source: np.ndarray, reference: np.ndarray, *, refine
 
 def _estimates(
     model: nn.Module, source: np.ndarray, reference: np.ndarray, random: np.random.Generator
-) -> list[np.ndarray]:
-    """The network's pose for each size and place, in the frame of the given clouds."""
+) -> Iterator[np.ndarray]:
+    """The network's pose for each size, place and half turn, in the frame of the given clouds."""
     points, device = int(getattr(model, "training_points", COMPARED_POINTS)), next(model.parameters()).device
-    estimates = []
-    for size, place in product(RADII, PLACES):
-        shown = np.stack([resampled(cloud, points, random) * size + place for cloud in (source, reference)])
+    for size, place, signs in product(RADII, PLACES, HALF_TURNS):
+        shown = np.stack([resampled(cloud, points, random) * signs * size + place for cloud in (source, reference)])
         pose = model(*torch.from_numpy(shown[:, None]).float().to(device))[-1].pose[0].double().cpu().numpy()
         if not np.isfinite(pose).all():
             raise UserError("The model gives no finite pose: its weights have diverged.")
-        estimates.append(np.concatenate([pose[:4], (moved(pose, np.full(3, place)) - place) / size]))
-    return estimates
+        shift = (moved(pose, np.full(3, place)) - place) / size
+        yield np.concatenate([pose[:1], pose[1:4] * signs, shift * signs])
+
+
+def _inverse(pose: np.ndarray) -> np.ndarray:
+    back = pose * (1, -1, -1, -1, 0, 0, 0)
+    return np.concatenate([back[:4], -moved(back, pose[4:])])
