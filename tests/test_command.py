@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn.datasets import load_digits
 from support.launch import (
     BIN,
     ROOT,
@@ -79,7 +80,7 @@ def test_the_launcher_ends_with_status_2_and_tells_it_once(tmp_path, settings, t
     assert len(run.output.splitlines()) <= 4
 
 
-def test_the_demo_learns_digits_without_a_compiler(tmp_path):
+def test_the_demo_learns_digits_without_a_compiler_and_labels_files(tmp_path):
     flags = ["--config_file", ROOT / "model_configs/demo/classification.yaml", "deepspeed", "zero2_offload"]
     nothing_to_build_with = {"PATH": str(BIN), "CXX": "false", "TORCH_EXTENSIONS_DIR": str(tmp_path / "built")}
     status, output = finish(start([*deepspeed(1), *flags], tmp_path, nothing_to_build_with))
@@ -88,6 +89,17 @@ def test_the_demo_learns_digits_without_a_compiler(tmp_path):
     assert (metrics["count"], metrics["top1"] >= 0.97) == (360, True)
     assert not (tmp_path / "built").exists()
     assert "\x1b" not in output
+
+    (folder := tmp_path / "my digits/é").mkdir(parents=True)
+    for digit, pixels in enumerate(load_digits().images[:10]):
+        Image.fromarray((pixels * 15.9).astype(np.uint8)).convert("RGB").save(folder / f"{digit}.PNG")
+    (folder / "torn.png").write_bytes(b"\x89PNG")
+    command = [BIN / "dstrain", "predict", "OUTPUT/classification", "my digits", "--top", "2"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [(line["file"], line["label"]) for line in lines] == [(f"my digits/é/{n}.PNG", str(n)) for n in range(10)]
+    assert len(lines[0]["probabilities"]) == 2
+    assert (done.returncode, "1 of 11 files cannot be read" in done.stderr) == (2, True)
 
 
 def test_a_terminal_gets_a_bar_and_a_users_modules_are_not_shadowed(tmp_path):

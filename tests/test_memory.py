@@ -36,6 +36,9 @@ def runs(tmp_path_factory):
     cases["sharded"] = Case(config("zero3", model=AWKWARD), env={"HOLLOW_SHARE": str(folder / "hollow")})
     cases["impossible"] = Case(config("auto", solver__memory_limit="100MiB"))
     cases["roomy"] = Case(config("auto"))
+    for name in ("classification", "replknet"):
+        demo = {"base": f"demo/{name}", "deepspeed": "zero3"}
+        cases[name] = Case(demo, ["solver.max_iterations=2", "dataloader.eval_batch_size=512"])
     return run_cases(folder, 2, cases, seconds=200)
 
 
@@ -63,6 +66,12 @@ def test_a_sharded_build_gives_the_plain_model(runs):
     assert distance(runs["sharded"].weights(), plain.train(plain.fresh(large.Awkward))) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["classification", "replknet"])
+def test_the_demos_are_built_sharded_and_train(runs, name):
+    assert runs[name].summary["step"] == 2
+    assert math.isfinite(runs[name].summary["metrics"]["loss"])
+
+
 def test_auto_is_plain_when_there_is_room_and_stays_auto_in_the_saved_config(runs):
     folder = runs["roomy"].folder
     chosen = json.loads((folder / "configs/plan.json").read_text())["chosen"]
@@ -77,14 +86,14 @@ def test_a_limit_that_cannot_be_met_says_what_is_needed(runs):
 
 
 def test_a_run_stays_within_its_limit_and_resumes_with_its_plan(tmp_path):
-    """Plainly this takes 1.5 GiB for activations alone. The second case sees the heap that the first has left."""
-    tree = deep("auto", "auto", side=256, dropout=0.0)
-    tree["dataloader"]["global_batch_size"] = 48
-    tree["solver"] |= {"memory_limit": "1400MiB", "max_iterations": 1}
+    """Plainly this takes 0.8 GiB for activations, and the process as much again."""
+    tree = deep("auto", "auto", side=224, dropout=0.0)
+    tree["dataloader"]["global_batch_size"] = 24
+    tree["solver"] |= {"memory_limit": "1300MiB", "max_iterations": 1}
     again = Case(tree, ["--auto_resume", "solver.max_iterations=2"], folder="first")
     runs = run_cases(tmp_path, 1, {"first": Case(tree), "again": again}, seconds=200)
     assert runs["again"].summary["step"] == 2
-    assert runs["again"].summary["peak_memory_bytes"] < 1400 * 2**20
+    assert runs["again"].summary["peak_memory_bytes"] < 1300 * 2**20
     assert "takes the first of these" in runs["first"].output
     announced = [re.search(r"\(micro-batch.*", run.output)[0] for run in runs.values()]
     assert announced[0] == announced[1]

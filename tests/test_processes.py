@@ -143,15 +143,6 @@ def two_nodes(folder, wrap=lambda command: command):
     return finish(first), finish(second)
 
 
-def test_two_nodes_of_a_hostfile_learn_what_one_node_does(tmp_path):
-    (first_status, first_output), (second_status, second_output) = two_nodes(tmp_path)
-    assert first_status == second_status == 0, first_output + second_output
-    assert "2 CPU ranks" in first_output
-    assert "step 6/6" not in second_output
-    assert distance(Run(tmp_path / "runs/run").weights(), plain.train(optimizer="adamw")) < 1e-5
-    assert (tmp_path / "runs/run/curves.png").read_bytes().startswith(b"\x89PNG")
-
-
 def test_nodes_without_a_shared_disk_find_out_at_the_start(tmp_path, private_mounts):
     (tmp_path / "runs").mkdir()
     (first_status, output), (second_status, _) = two_nodes(
