@@ -103,7 +103,7 @@ class _MicroBatches(Sequence[Any]):
     """Moves and finishes a micro-batch when it is asked for, so that the device holds only the one in use."""
 
     def __init__(self, makers: list[Callable[[], Any]]) -> None:
-        self._makers = [cache(makers[0])] if len(makers) == 1 else makers
+        self._makers: list[Callable[[], Any]] = [cache(makers[0])] if len(makers) == 1 else makers
 
     def __len__(self) -> int:
         return len(self._makers)
