@@ -243,7 +243,7 @@ def test_fid_and_lpips_on_networks_without_their_weights(monkeypatch):
 def test_completions_keep_known_pixels_and_never_see_the_others(model, size):
     random = np.random.default_rng(0)
     image, holes = random.integers(256, size=(*size, 3), dtype=np.uint8), np.zeros(size, bool)
-    holes[size[0] // 2 :, size[1] // 3 : size[1] // 2 + 1] = True
+    holes[size[0] // 2 :, size[1] // 4 : 3 * size[1] // 4] = True
     fill = partial(completions, model, Sampling(2, 7), 2, 0)
     first, second = fill(image, holes)
     assert (first[~holes] == image[~holes]).all() and (first != second).any()
