@@ -12,6 +12,8 @@ from torch import Tensor
 _DENSE_ROWS = 8
 _SMALL_BANK = 2**15
 _CACHED_VALUES = 2**19
+# From this temperature on, the exponential of any logit fits fp32.
+_NO_OVERFLOW = 0.02
 
 
 def in_fp32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -54,7 +56,8 @@ def pair_loss(embeddings: Tensor, temperature: float) -> Tensor:
 def bank_loss(queries: Tensor, indices: Tensor, negatives: Tensor, bank: Tensor, temperature: float) -> Tensor:
     """Each query against the bank's row at its index, and the rows that its line of `negatives` names."""
     scaled = queries / temperature
-    if bank.is_cpu and len(bank) > max(_DENSE_ROWS * negatives.shape[1], _SMALL_BANK):
+    large = len(bank) > max(_DENSE_ROWS * negatives.shape[1], _SMALL_BANK)
+    if bank.is_cpu and large and temperature >= _NO_OVERFLOW:
         others = _streamed_logsumexp(scaled, negatives, bank)
     else:
         others = (scaled @ bank.T).gather(1, negatives).logsumexp(1)
@@ -64,15 +67,12 @@ def bank_loss(queries: Tensor, indices: Tensor, negatives: Tensor, bank: Tensor,
 def _streamed_logsumexp(queries: Tensor, negatives: Tensor, bank: Tensor) -> Tensor:
     """The gradient is the softmax's mean of the rows, so both come from one look at rows that fit the cache."""
     length = max(_CACHED_VALUES // bank.shape[1], 1)
-    starts, values, gradients = torch.arange(length), [], []
-    for query, own in zip(queries.detach(), negatives, strict=True):
-        totals, means = [], []
+    starts, totals, sums = torch.arange(length), torch.zeros(len(queries)), torch.zeros(queries.shape)
+    for query, own, total, weighted in zip(queries.detach(), negatives, totals, sums, strict=True):
         for piece in own.split(length):
             # Bags of one row each: unlike indexing, this kernel prefetches.
-            rows = F.embedding_bag(piece, bank, starts[: len(piece)], mode="sum")
-            logits = rows @ query
-            totals.append(logits.logsumexp(0))
-            means.append(logits.softmax(0) @ rows)
-        values.append(torch.stack(totals).logsumexp(0))
-        gradients.append(torch.stack(totals).softmax(0) @ torch.stack(means))
-    return torch.stack(values) + ((queries - queries.detach()) * torch.stack(gradients)).sum(1)
+            rows = torch.embedding_bag(bank, piece, starts[: len(piece)])[0]
+            weights = (rows @ query).exp_()
+            total += weights.sum()
+            weighted += weights @ rows
+    return totals.log() + ((queries - queries.detach()) * (sums / totals[:, None])).sum(1)
