@@ -38,7 +38,7 @@ def seeded_model() -> OmNet:
 
 @torch.no_grad()
 def largest_difference() -> float:
-    model, plain, batch = seeded_model().double(), PlainOmNet().double(), [part.double() for part in pairs(4, 32)]
+    model, plain, batch = seeded_model().double(), PlainOmNet().double(), [part.double() for part in pairs(16, 8)]
     plain.take(model.state_dict())
     return (model(*batch[:2])[-1].pose - plain(*batch)[1]).abs().max().item()
 

@@ -10,8 +10,11 @@ from support.launch import ROOT, STAGES, Case, config, distance, run_cases
 from support.registration import SHALLOW, Pairs, twin_networks
 
 from dstrain.config.loading import load_config
+from dstrain.data.clouds.sources import SyntheticShapes
+from dstrain.data.order import Draws
 from dstrain.solver.assembly import recipes_of
 from dstrain.solver.prediction import predict
+from dstrain.tasks.registration.task import Registration
 
 RATE = 1e-3
 NETWORK = {"task": "omnet", "model": {"target": "omnet", "params": SHALLOW}, "solver__optimizer__params": {"lr": RATE}}
@@ -49,7 +52,6 @@ def runs(tmp_path_factory):
         "resumed": Case(drawn("zero2", 3), resume),
         "to-move": Case(drawn("zero2", 2), folder="moved"),
         "moved": Case(drawn("zero3", 3), resume),
-        "other-seed": Case(drawn("zero0", 3, seed=7), ["--evaluate", "--load_path", folder / "whole"]),
         "half": Case(drawn(HALF_WEIGHTS, 2, solver__precision="auto", solver__activation_checkpointing="full")),
         "demo": Case(demo, ["deepspeed=zero3", "solver.max_iterations=2", "dataloader.val.params.pairs_per_shape=2"]),
     }
@@ -85,7 +87,12 @@ def test_a_resumed_run_is_the_same_bit_for_bit_and_close_on_another_stage(runs):
 
 def test_validation_pairs_are_fixed_and_the_lowest_score_is_the_best(runs):
     whole = runs["whole"]
-    assert runs["other-seed"].summary["metrics"] == pytest.approx(whole.summary["metrics"], rel=1e-5)
+    pairs = Registration(torch.nn.Identity()).validation_data(SyntheticShapes(points=16))
+    first, other_seed, second = (
+        np.vstack(pairs.sample(index, Draws(seed))[:2]) for index, seed in [(0, 0), (0, 7), (1, 0)]
+    )
+    assert np.array_equal(first, other_seed)
+    assert not np.allclose(first, second)
     assert whole.summary["metrics"]["count"] == 5
     assert whole.summary["best"]["step"] == min(whole.rows("val"), key=lambda row: row["score"])["step"]
 

@@ -96,8 +96,9 @@ class JoinedLayer(_WideningLayer):
     """Takes each point's own features joined to those of its cloud, which are multiplied only once per cloud."""
 
     def forward(self, own: Tensor, common: Tensor) -> Tensor:  # type: ignore[override]
-        for_own, for_common = self.weight.split([own.shape[-1], common.shape[-1]], dim=1)
-        weight, bias = self._folded(own, for_own, F.linear(common, for_common, self.bias))
+        # Zeros for the own features are cheaper than splitting the weight, whose gradient would have to be joined.
+        per_cloud = F.linear(F.pad(common, (own.shape[-1], 0)), self.weight, self.bias)
+        weight, bias = self._folded(own, self.weight[:, : own.shape[-1]], per_cloud)
         return torch.baddbmm(bias[:, None], own, weight.T.expand(len(own), -1, -1)).relu_()
 
 
