@@ -40,7 +40,7 @@ def icp_poses(sources: Tensor, references: Tensor, starts: Tensor | None = None)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("meshes", type=Path)
-    parser.add_argument("--run", type=Path, default=Path("output/omnet_small"), help="it is resumed if it exists")
+    parser.add_argument("--run", type=Path, default=Path("OUTPUT/omnet_small"), help="it is resumed if it exists")
     args = parser.parse_args()
     names = [Path(name).relative_to(args.meshes).as_posix() for name in ShapeFolder(root=args.meshes).names]
     held_out = names[2::5]

@@ -96,7 +96,7 @@ class Registration(Task):
         source, reference, _ = (part[:PREVIEWED_PAIRS] for part in _unpack(batch))
         moved = poses.move(self._estimates(source, reference)[-1].pose, source)
         clouds = zip(*(part.cpu().numpy() for part in (source, moved, reference)), strict=True)
-        pictures = np.stack([before_and_after(*three, side=160) for three in clouds])
+        pictures = np.stack([np.asarray(before_and_after(a, b, c, side=160)) for a, b, c in clouds])
         return {"registration": rearrange(torch.from_numpy(pictures), "pair h w c -> pair c h w") / 255}
 
     def probe(self, batch: Batch) -> int:
