@@ -62,7 +62,9 @@ def train(
     """
     parsed, from_flags = read_flags(_words(flags))
     factories = _factories(model, train_set, val_set, task)
-    settings = [(given.KEYS[name], {"target": f"{given.__name__}.{name}"}) for name in factories]
+    targets = {given.KEYS[name]: f"{given.__name__}.{name}" for name in factories}
+    # A class is called with the config's params, whereas an object is complete.
+    settings = [("task.target", path) if key == "task" else (key, {"target": path}) for key, path in targets.items()]
     settings += [*_plain(dict(overrides or {})).items(), *from_flags]
     named = parsed.name or parsed.auto_resume or parsed.resume_name or parsed.timestamp or parsed.debug
     if isinstance(config, Mapping) or not (config or parsed.config_file or parsed.resume_name):
@@ -92,9 +94,9 @@ def evaluate(run: str | Path, overrides: Mapping[str, Any] | None = None, **keyw
     return train(None, overrides, output=folder.parent, resume_name=folder.name, evaluate=True, **keywords).metrics
 
 
-def load_model(run: str | Path, load_path: str | Path | None = None) -> nn.Module:
+def load_model(run: str | Path, load_path: str | Path | None = None, *, trust_config: bool = False) -> nn.Module:
     """A run's model as a plain module on the CPU, in evaluation mode."""
-    return open_run(str(run), str(load_path) if load_path else None)[1].model
+    return open_run(str(run), str(load_path) if load_path else None, trust_config)[1].model
 
 
 def _words(flags: dict[str, Any]) -> list[str]:

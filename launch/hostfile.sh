@@ -21,5 +21,8 @@ shift
 options=(--hostfile /dev/fd/3 --master_addr "${MASTER_ADDR:-$first}" --master_port "${MASTER_PORT:-29500}")
 if [ -n "${NODE_RANK:-}" ]; then
     options+=(--no_ssh --node_rank "$NODE_RANK")
+elif [[ $* == *[\`\$\&\;\|\<\>\(\)\*\?\[\]\{\}\\\"\'\#$'\n']* ]]; then
+    echo "error: pdsh hands the arguments to each node's shell. Put values with special characters in the YAML file." >&2
+    exit 2
 fi
 exec deepspeed --quiet "${options[@]}" --module dstrain train "$@"

@@ -200,6 +200,10 @@ def test_credentials_are_hidden_and_other_settings_are_not():
     }
     assert hide_secrets(secret | harmless) == dict.fromkeys(secret, "<hidden>") | harmless
     assert hide_secrets(["s3://id:a/b@bucket/x?sig=1"]) == ["s3://<hidden>@bucket/x?<hidden>"]
+    assert hide_secrets(["https://me@corp:pw@host/a@b", "ftp://me:p@ss@host"]) == [
+        "https://<hidden>@host/a@b",
+        "ftp://<hidden>@host",
+    ]
 
 
 VALUES = st.recursive(

@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -24,6 +23,7 @@ def main(arguments: Sequence[str]) -> None:
     add("--force", action="store_true", help="replace the output if it exists")
     add = parser.add_argument_group("for ONNX").add_argument
     add("--load_path", metavar="PATH", help="other weights. With it, a config may stand for the run")
+    add("--trust_config", action="store_true", help="let a run in a store name any target")
     add(
         "--input", type=_input, action="append", metavar="SHAPE", help="such as 3x224x224 or 1x64x64:bool, per argument"
     )
@@ -76,7 +76,6 @@ def _write_onnx(source: "Location", output: "Location", flags: argparse.Namespac
     from dstrain.solver.onnx_export import export_onnx
     from dstrain.solver.prediction import open_run
 
-    sys.path.insert(0, os.getcwd())  # for the user's targets
     run, weights = source, flags.load_path
     if checkpoints := checkpoints_at(source):
         run, weights = checkpoints[0].parent.parent, weights or flags.checkpoint
@@ -87,7 +86,7 @@ def _write_onnx(source: "Location", output: "Location", flags: argparse.Namespac
             averaged = os.path.join(folder, "ema.safetensors")
             _write_weights(Location.parse(weights or flags.checkpoint), Location.parse(averaged), ema=True)
             weights = averaged
-        _, task, trained_on = open_run(str(run), weights)
+        _, task, trained_on = open_run(str(run), weights, flags.trust_config)
     return export_onnx(task.model, trained_on, flags.input or [], output)
 
 

@@ -1,7 +1,6 @@
 """`dstrain plan`: the memory of each layout, for this machine or for a cluster that is not at hand."""
 
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -33,7 +32,6 @@ def main(arguments: Sequence[str]) -> None:
     from dstrain.solver.planning.forecast import describe, forecast
     from dstrain.solver.planning.hardware import imagined_hardware, this_hardware
 
-    sys.path.insert(0, os.getcwd())  # for the user's targets
     start_logging()
     here, limit = torch.cuda.device_count(), config.solver.memory_limit
     if flags.gpus or flags.gpu_memory or here:

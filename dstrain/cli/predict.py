@@ -1,8 +1,6 @@
 """`dstrain predict`: a trained run applied to a user's files or text, with no launcher."""
 
-import os
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,9 +16,10 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or prompts, as the task takes them")
     parser.add_argument("--load_path", metavar="PATH", help="other weights than the run's newest")
     parser.add_argument("--output", default="predictions", metavar="FOLDER", help="for tasks that write files")
+    parser.add_argument("--trust_config", action="store_true", help="let a run in a store name any target")
     own, options, words = [], {}, iter(arguments)
     for word in words:
-        if (option := _OPTION.fullmatch(word)) and option[1] not in ("help", "load_path", "output"):
+        if (option := _OPTION.fullmatch(word)) and option[1] not in ("help", "load_path", "output", "trust_config"):
             if (text := next(words, None) if option[2] is None else option[2]) is None:
                 parser.error(f"{word} has no value.")
             options[option[1]] = parse_value(option[1], text)
@@ -31,7 +30,6 @@ def main(arguments: Sequence[str]) -> None:
     from dstrain.report.console import start_logging
     from dstrain.solver.prediction import predict
 
-    sys.path.insert(0, os.getcwd())  # for the user's targets
     start_logging(quiet=True)
-    for line in predict(flags.run, flags.load_path, flags.inputs, Path(flags.output), options):
+    for line in predict(flags.run, flags.load_path, flags.inputs, Path(flags.output), options, flags.trust_config):
         print(line, flush=True)

@@ -103,6 +103,14 @@ def refuse(text: Fetched, cause: str) -> NoReturn:
     raise UserError(f"{told}. Read the file, and add --trust_config if it is safe.")
 
 
+def marked(value: Any, url: str) -> Any:
+    if isinstance(value, dict):
+        return {marked(name, url): marked(item, url) for name, item in value.items()}
+    if isinstance(value, list):
+        return [marked(item, url) for item in value]
+    return fetched(value, url) if isinstance(value, str) else value
+
+
 def unmarked(value: Any) -> Any:
     if isinstance(value, dict):
         return {unmarked(name): unmarked(item) for name, item in value.items()}

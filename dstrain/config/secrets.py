@@ -10,8 +10,8 @@ _SECRET_KEY = re.compile(
     r"|(.*_)?(secret|api|access|account|private)_?key(_id)?"
     r"|(?!(.*_)?(pad|eos|bos|unk|sep|mask|cls|class|reg|start|end)_token$)(.*_)?token"
 )
-# A secret key may hold a slash, whereas after a host's colon comes a port.
-_URL_LOGIN = re.compile(r"(?<=://)([^/\s@:]+:(?!\d+/)[^\s@]+|[^/\s@]+)(?=@)")
+# A secret key may hold a slash, whereas after a host's colon comes a port. A name or a password may hold an @.
+_URL_LOGIN = re.compile(r"(?<=://)([^/\s@:]+:(?!\d+/)[^\s@]+(?:@[^/\s@]*)*|[^/\s]+)(?=@)")
 _URL_QUERY = re.compile(r"(://[^\s?]+\?)[^\s'\"]+")
 
 

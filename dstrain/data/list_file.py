@@ -120,7 +120,7 @@ def _lines(file: Path) -> list[str]:
         raise UserError(f"{file} cannot be read: {error.strerror}.") from error
     if "\0" in text:
         raise UserError(f"{file} is not UTF-8 text: it holds zero bytes. Save the file as UTF-8.")
-    lines = [line.strip(" ") for line in text.split("\n")]
+    lines = [line.strip(" \ufeff") for line in text.split("\n")]  # files that were joined keep their marks
     if len(longest := max(lines, key=len)) > MAX_LINE_CHARACTERS:
         raise UserError(f"{file}:{lines.index(longest) + 1}: the line has over {MAX_LINE_CHARACTERS} characters.")
     return lines

@@ -35,7 +35,7 @@ from dstrain.tasks.services import Inputs
 
 CONFIG, METRICS, SUMMARY = "configs/config.yaml", "logs/metrics.jsonl", "summary.json"
 INPUTS = "configs/inputs.json"
-_LOG = "logs/log.txt"
+_LOG, _ENVIRONMENT = "logs/log.txt", "configs/environment.json"
 _SHARED_DISK_SECONDS = 5
 
 
@@ -93,10 +93,10 @@ class RunFolder:
         if ranks.rank() != 0:
             return
         self.shelf.sweep()
+        self._write(_ENVIRONMENT, json.dumps(_environment(), indent=2))  # first, as it marks the folder as a run's
         for name, text in model_description(config, inputs).items():
             self._write(name, text)
         self._write("configs/deepspeed.json", json.dumps(hide_secrets(deepspeed_json), indent=2))
-        self._write("configs/environment.json", json.dumps(_environment(), indent=2))
         limits = {"train": step, "val": evaluated_step or -1}
         kept = [row for row in self.read_metrics() if row["step"] <= limits.get(row["split"], step)]
         self._write(METRICS, "".join(json.dumps(row) + "\n" for row in kept))
@@ -164,6 +164,8 @@ class RunFolder:
             self._lock = lock_folder(self.location)
             steps = self.shelf.steps()
             has_weights = any(weight_files(self.location / f"{name}.safetensors") for name in ("model", "best", "ema"))
+            if not (steps or has_weights or (self.location / _ENVIRONMENT).exists()):
+                self._require_nothing_to_overwrite()
         except UserError:
             raise
         except Exception as error:  # each store's client has errors of its own
@@ -175,6 +177,13 @@ class RunFolder:
                 if (self.location / name).exists():
                     Location.parse(self.local / name).replace((self.location / name).read())
         return steps, bool(steps or has_weights)
+
+    def _require_nothing_to_overwrite(self) -> None:
+        for name in (CONFIG, "configs/deepspeed.json", SUMMARY, _LOG, METRICS):
+            if (self.location / name).exists():
+                if self._lock:
+                    self._lock.release()
+                raise UserError(f"{self.location} is no run's folder, and a run would overwrite its {name}.")
 
     def _write(self, name: str, text: str) -> None:
         with _writing(self.local / name):

@@ -11,7 +11,9 @@ from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.matching import fill_module
 from dstrain.checkpoint.weights import open_weights
 from dstrain.config.loading import finish_config, load_config
+from dstrain.config.remote import marked
 from dstrain.config.schema import Config
+from dstrain.config.secrets import HIDDEN
 from dstrain.config.targets import check_params
 from dstrain.config.yaml_text import parse_yaml
 from dstrain.errors import UserError
@@ -22,15 +24,15 @@ from dstrain.tasks import Task
 from dstrain.tasks.services import Inputs, Prediction
 
 
-def open_run(run: str, load_path: str | None) -> tuple[Config, Task, Inputs]:
+def open_run(run: str, load_path: str | None, trusted: bool = False) -> tuple[Config, Task, Inputs]:
     """The task of a run's folder or of a config file, in evaluation mode and with its model's weights."""
     place = Location.parse(run)
     if place.is_file():
         if not load_path:
             raise UserError(f"{place} is a file. Give a run's folder, or a config together with --load_path.")
-        config = load_config(Path(run), [])
-    elif (saved := place / CONFIG).exists():
-        config = finish_config(parse_yaml(saved.read().decode(), str(saved)), [], str(saved))
+        config = load_config(run, trusted=trusted)
+    elif (place / CONFIG).exists():
+        config = _saved_config(place, trusted)
     else:
         raise UserError(f"{place} {f'is no run: it has no {CONFIG}' if place.exists() else 'does not exist'}.")
     weights = open_weights(Location.parse(load_path) if load_path else place)
@@ -44,8 +46,23 @@ def open_run(run: str, load_path: str | None) -> tuple[Config, Task, Inputs]:
     return config, task.eval(), inputs
 
 
-def predict(run: str, load_path: str | None, inputs: list[str], output: Path, options: dict[str, Any]) -> Iterator[str]:
-    config, task, trained_on = open_run(run, load_path)
+def _saved_config(run: Location, trusted: bool) -> Config:
+    origin = str(run / CONFIG)
+    tree = parse_yaml((run / CONFIG).read().decode("utf-8-sig"), origin)
+    if isinstance(tree, dict) and (run / INPUTS).exists():
+        # Only the task and the model are built, so credentials that were hidden elsewhere are not missed.
+        tree = {key: tree[key] for key in ("seed", "task", "model") if key in tree} | {"dataloader": {}}
+        if isinstance(task := tree.get("task"), dict) and isinstance(params := task.get("params"), dict):
+            task["params"] = {name: value for name, value in params.items() if HIDDEN not in str(value)}
+    if not (run.is_local or trusted):
+        tree = marked(tree, origin)
+    return finish_config(tree, [], origin, trusted=trusted)
+
+
+def predict(
+    run: str, load_path: str | None, inputs: list[str], output: Path, options: dict[str, Any], trusted: bool = False
+) -> Iterator[str]:
+    config, task, trained_on = open_run(run, load_path, trusted)
     if type(task).predict is Task.predict:
         raise UserError(f"The task {config.task.target} has no predict().")
     try:

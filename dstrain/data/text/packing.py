@@ -22,7 +22,8 @@ class Piece(NamedTuple):
 def cut(documents: np.ndarray, length: int, within: range, tally: Counter[str]) -> Iterator[Piece]:
     """The pieces that start `within` these tokens. A row of `documents` is a start, a stop and a prompt's size.
 
-    A long text goes on in the next piece. A long chat does not, since its rest would lack the prompt.
+    A long text goes on in the next piece. A long chat does not, since its rest would lack the prompt. Text ends
+    where `within` does, so that no part learns what another is judged on.
     """
     for window in range(0, len(documents), WINDOW):
         for start, stop, prompt in documents[window : window + WINDOW].tolist():
@@ -31,7 +32,7 @@ def cut(documents: np.ndarray, length: int, within: range, tally: Counter[str]) 
                 tally["dropped" if prompt > length else "truncated"] += 1
             for first in starts if not prompt else starts[:1] if prompt <= length else ():
                 if first in within:
-                    yield Piece(first, min(length, stop - 1 - first))
+                    yield Piece(first, min(length, (stop - 1 if prompt else min(stop - 1, within.stop)) - first))
 
 
 def pack(pieces: Iterable[Piece], length: int) -> Iterator[list[Piece]]:
