@@ -18,7 +18,8 @@ from dstrain.solver.assembly import Assembly
 log = logging.getLogger(__name__)
 
 _DEFINING = ("seed", "task.target", "model.", "dataloader.train.", "dataloader.global_batch_size", "dataloader.shuffle")
-_INCIDENTAL = ("model.params.pretrained", "dataloader.train.params.cache")
+_INCIDENTAL = ("model.params.pretrained", "dataloader.train.params.cache", "dataloader.val.params.cache")
+_SCORING = ("solver.best_metric", "dataloader.val.params.", "task.params.val_", "task.params.knn")
 
 
 def describe_run(config: Config, assembly: Assembly) -> dict[str, Any]:
@@ -55,7 +56,12 @@ def require_same_run(checkpoint: Checkpoint, now: dict[str, Any], shapes: dict[s
         )
     for key, change in (facts | settings).items():
         log.info(f"Since the checkpoint, {key} {change}.")
-    return not any("validation" in key or key == "solver.best_metric" for key in facts | settings)
+    rescored = [
+        key
+        for key in settings
+        if key.startswith(_SCORING) and not _is_incidental(key, then["settings"], now["settings"])
+    ]
+    return not (rescored or any("validation" in key for key in facts))
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
@@ -67,6 +73,10 @@ def _changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
 
 
 def _defines_run(key: str, then: dict[str, Any], now: dict[str, Any]) -> bool:
-    """Paths do not, as the same files are often mounted elsewhere on another machine."""
+    return key.startswith(_DEFINING) and not _is_incidental(key, then, now)
+
+
+def _is_incidental(key: str, then: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Paths are, as the same files are often mounted elsewhere on another machine."""
     is_path = any(isinstance(v, str) and ("/" in v or os.path.exists(v)) for v in (then.get(key), now.get(key)))
-    return key.startswith(_DEFINING) and not key.startswith(_INCIDENTAL) and not (is_path and ".params." in key)
+    return key.startswith(_INCIDENTAL) or (is_path and ".params." in key)

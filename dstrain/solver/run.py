@@ -6,14 +6,17 @@ from dataclasses import replace
 import torch
 
 from dstrain.checkpoint.location import Location
+from dstrain.checkpoint.shelf import checkpoints_at
 from dstrain.config.schema import Config
+from dstrain.config.secrets import hide_secrets
 from dstrain.config.targets import resolve
+from dstrain.config.yaml_text import parse_yaml
 from dstrain.engine.layout import choose_layout
 from dstrain.engine.start import this_device
 from dstrain.errors import UserError
 from dstrain.job import Job
 from dstrain.ops import ranks
-from dstrain.report.folder import RunFolder
+from dstrain.report.folder import CONFIG, RunFolder
 from dstrain.solver.batches import batch_layout
 from dstrain.solver.examining import examine
 from dstrain.solver.optimizers import Part, parts_of
@@ -36,6 +39,8 @@ def run(request: Request, job: Job) -> bool:
     job.on_failure(lambda _: layout.close())
     _tune_kernels(config.solver.deterministic)
     phase = None if request.phase == "eval" else _find_phase(config, request.phase)
+    if phase and phase.work and _only_began_the_run(request):
+        request = replace(request, load_path=None)
     if phase and phase.trains:
         parts, folder = require_trainable(config), _claim(request.folder / request.phase, job)
         request = replace(request, load_path=request.load_path or request.folder)
@@ -52,6 +57,14 @@ def run(request: Request, job: Job) -> bool:
     with job.cleanup:
         job.relax()
     return finished
+
+
+def _only_began_the_run(request: Request) -> bool:
+    """A phase is often started with the training's own command, whose --load_path named its starting weights."""
+    if not (request.load_path and checkpoints_at(request.folder) and (saved := request.folder / CONFIG).exists()):
+        return False
+    began_from = parse_yaml(saved.read().decode("utf-8-sig"), str(saved)).get("load_path")
+    return began_from == hide_secrets(request.config.load_path)
 
 
 def _claim(location: Location, job: Job) -> RunFolder:

@@ -83,9 +83,9 @@ class Trainer:
                 for name, share in self._take_pass(one, place_in_batch, batch, within, counts).items():
                     losses[name] += share
         active = dict.fromkeys(one.part for one in passes)
-        norms = [self.learners[part].step(rate_factors[part]) for part in active]
-        outcome = Outcome({name: float(share) for name, share in losses.items()}, math.hypot(*norms))
-        if outcome.applied:
+        norms = {part: self.learners[part].step(rate_factors[part]) for part in active}
+        outcome = Outcome({name: float(share) for name, share in losses.items()}, math.hypot(*norms.values()))
+        if math.isfinite(norms.get(MAIN, outcome.grad_norm)):  # the model has moved, even if another part overflowed
             self.task.after_update(step, whole_weights)
             self.buffers.synchronise()
             self.buffers.remember()

@@ -11,6 +11,7 @@ task:
       cover: [0, 0.5]
       blank_probability: 0.3
     late_losses_from: 5000
+    gradient_loss_is_late: true
     perceptual: {target: "timm:vgg19.tv_in1k", normalise: false}
     revive_below: 0
 model: pvqvae

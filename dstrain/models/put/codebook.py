@@ -59,10 +59,12 @@ class DualCodebook(nn.Module):
     @torch.no_grad()
     def follow(self, usage: Usage, decay: float) -> None:
         self.counts.lerp_(usage.counts, 1 - decay)
-        self.sums.lerp_(usage.features, 1 - decay)
+        # A book that no patch has used yet stays as it is. All its codes would be divided by next to nothing.
+        begun = self.counts.view(2, -1).any(dim=1).repeat_interleave(self.size)[:, None]
+        self.sums.lerp_(usage.features, begun * (1 - decay))
         total = self.counts.sum()
         smoothed = (self.counts + SMOOTHING) / (total + len(self.counts) * SMOOTHING) * total
-        self.codes.copy_(self.sums / smoothed[:, None])
+        self.codes.copy_(torch.where(begun, self.sums / smoothed[:, None], self.codes))
 
     @torch.no_grad()
     def revive(self, usage: Usage, below: float, random: np.random.Generator) -> None:

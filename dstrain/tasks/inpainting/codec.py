@@ -49,6 +49,7 @@ class CodecTraining(Inpainting):
         erase_probability: Fraction = 0.2,
         loss_weights: LossWeights | None = None,
         late_losses_from: Natural = 5000,
+        gradient_loss_is_late: bool = False,
         discriminator_widths: Annotated[Sequence[Count], Field(min_length=1)] = (64, 128, 256, 512),
         perceptual: Perceptual | None = None,
         codebook_decay: Annotated[Fraction, Field(lt=1)] = 0.99,
@@ -59,6 +60,7 @@ class CodecTraining(Inpainting):
         masking = Masking(masks or Masks(blank_probability=0.3), erase_probability, short_side)
         super().__init__(model, model.patch, masking, val_masks)
         self.loss_weights, self.late_losses_from = loss_weights or LossWeights(), late_losses_from
+        self.gradient_loss_is_late = gradient_loss_is_late
         self.codebook_decay, self.revive_below = codebook_decay, revive_below
         self.discriminator = Discriminator(discriminator_widths) if self.loss_weights.adversarial else None
         self.perceptual = PerceptualLosses(perceptual) if perceptual else None
@@ -96,6 +98,8 @@ class CodecTraining(Inpainting):
             clamped = made.images.float().clamp(-1, 1)
             step.shared["real and made"] = truth, clamped.detach()
             terms |= self._late_terms(truth, clamped, ~batch.known)
+        elif self.gradient_loss_is_late:
+            del terms["gradient"]
         # Those of the update before, as this one's are known only at its end.
         used = dict(zip(("whole_codes", "holed_codes"), self.codes_used * len(truth), strict=True))
         return Loss(self._weighted(terms), terms=terms | used)

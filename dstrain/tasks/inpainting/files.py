@@ -55,6 +55,8 @@ def pair_up(images: Sequence[Path], mask: str) -> dict[Path, Path]:
         by_stem[file.stem.casefold()].append(file)
     pairs = {image: found for image in images if (found := _mask_of(image, by_stem))}
     used = {file.resolve() for file in pairs.values()}
+    if mutual := [image for image in pairs if image.resolve() in used]:
+        raise UserError(f"it is not clear whether {mutual[0]} is an image or a mask. Name the masks NAME_mask.png.")
     if lacking := [str(image) for image in images if image not in pairs and image.resolve() not in used]:
         raise UserError(f"{mask} has no mask for {name_some(lacking)}. That of NAME.jpg is NAME.png or NAME_mask.png.")
     return pairs

@@ -13,8 +13,8 @@ from dstrain.data.images import ImageSet
 from dstrain.data.loader import EvalLoader, auto_workers
 from dstrain.data.order import Draws, shuffled
 from dstrain.data.reading import source_of
-from dstrain.data.source import Derived
 from dstrain.data.transfer import HostBatch, concrete, map_tensors
+from dstrain.data.views import Chosen
 from dstrain.errors import EvaluationError, UserError
 from dstrain.ops import ranks
 from dstrain.tasks.services import Services
@@ -23,24 +23,14 @@ from dstrain.tasks.supernet.settings import Calibration
 log = logging.getLogger(__name__)
 
 
-class _Selection(Derived):
-    """Some samples of a source. Its batches are left unfinished: as bytes, images take a quarter of the memory."""
-
-    def __init__(self, base: Any, indices: Sequence[int]) -> None:
-        super().__init__(base)
-        self.indices = indices
-
-    def __len__(self) -> int:
-        return len(self.indices)
+class _Selection(Chosen):
+    """Its batches are left unfinished: as bytes, images take a quarter of the memory."""
 
     def sample(self, index: int, draws: Draws, side: int | None = None) -> Any:
-        return self.base.sample(self.indices[index], Draws("selected", self.indices[index]), side)
+        return super().sample(index, Draws("selected", self.indices[index]), side)
 
-    def stack(self, samples: list[Any]) -> Any:
-        return self.base.stack(samples)
-
-    def name(self, index: int) -> str:
-        return super().name(self.indices[index])
+    def finish(self, batch: Any) -> Any:
+        return batch
 
 
 class HeldBatches:
