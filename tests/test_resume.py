@@ -115,8 +115,8 @@ def runs(tmp_path_factory):
 
 
 def samples_read(run, ranks):
-    """In the order of their positions: each rank takes one run of each global batch."""
-    reads = [Path(f"{run.folder}.reads.{rank}").read_text().split() for rank in range(ranks)]
+    """In the order of their positions: each rank takes one run of each global batch. The plan reads two first."""
+    reads = [Path(f"{run.folder}.reads.{rank}").read_text().split()[2:] for rank in range(ranks)]
     share = 12 // ranks
     return [index for at in range(0, len(reads[0]), share) for own in reads for index in own[at : at + share]]
 

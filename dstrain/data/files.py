@@ -14,17 +14,22 @@ from dstrain.errors import UserError
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
+def files_below(root: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    if not root.exists():
+        raise UserError(f"{root} does not exist.")
+    candidates = sorted(root.rglob("*")) if root.is_dir() else [root]
+    return [
+        file
+        for file in candidates
+        if file.suffix.lower() in suffixes and file.is_file() and not any(map(is_stray, file.relative_to(root).parts))
+    ]
+
+
 def image_files(paths: Sequence[str]) -> list[Path]:
     """Each file as it is, and for each folder the images below it."""
     files = []
     for path in (Path(path).expanduser() for path in paths):
-        if not path.exists():
-            raise UserError(f"{path} does not exist.")
-        below = [
-            file
-            for file in sorted(path.rglob("*"))
-            if file.suffix.lower() in IMAGE_SUFFIXES and not any(map(is_stray, file.relative_to(path).parts))
-        ]
+        below = files_below(path, IMAGE_SUFFIXES)
         if path.is_dir() and not below:
             raise UserError(f"{path} holds no images. Known: {' '.join(IMAGE_SUFFIXES)}")
         files += below or [path]

@@ -44,10 +44,11 @@ class SyntheticImages(ImageSet):
 
 @dataclass(kw_only=True, eq=False)
 class AbsentPhotos(ImageSet):
-    """Grey stand-ins for photographs that lie on another machine, by which a run's memory is planned."""
+    """Grey stand-ins for photographs that lie on another machine, by which a run's memory is planned. They are as
+    many as ImageNet's."""
 
     def __post_init__(self) -> None:
-        self.set_up(np.zeros(1024, np.int32), [])
+        self.set_up(np.zeros(1_281_167, np.int32), [])
 
     def decode(self, index: int) -> np.ndarray:
         return np.full((256, 256, 3), 128, np.uint8)

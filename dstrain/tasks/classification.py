@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from dstrain.config.schema import Count, Fraction, NonNegative
 from dstrain.data.each_file import each_file
+from dstrain.data.folder import UnlabelledImages
 from dstrain.errors import UserError
 from dstrain.ops.class_token import skip_unread_tokens
 from dstrain.tasks.base import Loss, Step, Task
@@ -42,6 +44,11 @@ class Classification(Task):
         self.mix_probability = mix_probability
         # Neighbours are mixed, so the pairs do not depend on how the global batch is cut up.
         self.sample_group = 2 if self.mixes else 1
+
+    def training_data(self, dataset: Any) -> Any:
+        if isinstance(dataset, UnlabelledImages):
+            raise UserError("classification needs labelled images, such as an image_folder.")
+        return dataset
 
     def loss(self, batch: Batch, step: Step) -> Loss:
         return Loss(self.label_loss(self.model, batch, step)[0])

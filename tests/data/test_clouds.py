@@ -157,6 +157,9 @@ def test_modelnet_is_split_by_shapes_and_by_categories(tmp_path, write):
     assert found(split="val") == [100 + label for label in halves[0]]
     assert found(split="test") == [100 + label for label in halves[1]]
     assert found(categories="all") == list(range(40))
+    if write is write_h5:
+        assert found(categories="all", split="val") == list(range(100, 140, 2))
+        assert found(categories="all", split="test") == list(range(101, 140, 2))
     assert found(categories=["airplane", "xbox"]) == [0, 39]
     assert (shared_share(ModelNet40(root=tmp_path, noise=0).sample(0, Draws(0))) > 0) == (write is write_h5)
     with pytest.raises(UserError, match="Did you mean 'chair'"):

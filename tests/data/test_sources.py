@@ -29,8 +29,10 @@ def named(dataset):
     return [(dataset.name(index), int(label)) for index, label in enumerate(dataset.labels)]
 
 
-@pytest.mark.parametrize("target", DATASETS)
-def test_every_source_takes_the_image_settings(target):
+@pytest.mark.parametrize(
+    "target", [name for name, path in DATASETS.items() if path.split(".")[2] not in ("text", "clouds")]
+)
+def test_every_image_source_takes_the_image_settings(target):
     parameters = inspect.signature(pkgutil.resolve_name(DATASETS[target])).parameters
     assert {"size", "mean", "std", "crop_pct", "interpolation", "cache", "augment"} <= set(parameters)
 

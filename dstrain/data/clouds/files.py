@@ -7,22 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dstrain.data.listing import is_stray
 from dstrain.errors import UserError, needing_extra
 
 MESH_SUFFIXES = (".off", ".obj", ".ply", ".stl")
 SHAPE_SUFFIXES = (*MESH_SUFFIXES, ".npy", ".xyz")
-
-
-def files_below(root: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    if not root.exists():
-        raise UserError(f"{root} does not exist.")
-    candidates = sorted(root.rglob("*")) if root.is_dir() else [root]
-    return [
-        file
-        for file in candidates
-        if file.suffix.lower() in suffixes and file.is_file() and not any(map(is_stray, file.relative_to(root).parts))
-    ]
 
 
 def require_readers(files: list[Path]) -> None:

@@ -8,7 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from dstrain.data.clouds.files import files_below, read_text, reading
+from dstrain.data.clouds.files import read_text, reading
+from dstrain.data.files import files_below
 from dstrain.errors import UserError, needing_extra, suggest
 
 log = logging.getLogger(__name__)
@@ -44,12 +45,13 @@ class Selection:
             log.warning(f"No h5 file in {self.root} has 'train' or 'test' in its name, so all splits read the same.")
         names, clouds = [], []
         for file in archives:
-            wanted = self._labels(file.parent)
+            wanted, known = self._labels(file.parent), self._names(file.parent)
             with reading(file), h5py.File(file, "r") as archive:
                 data, labels = archive["data"], archive["label"][:].ravel()
                 if data.ndim != 3 or data.shape[2] < 3 or len(data) != len(labels):
                     raise UserError(f"'data' should have the shape [{len(labels)}, points, 3], not {list(data.shape)}")
                 rows = np.arange(len(labels)) if wanted is None else np.flatnonzero(np.isin(labels, wanted))
+                rows = rows[self._half(known)]
                 clouds.append(data[:, :, :3][rows].astype(np.float32))
                 if clouds[-1].shape[1] != clouds[0].shape[1]:
                     raise UserError(f"its clouds have {data.shape[1]} points, unlike those of {archives[0].name}")
@@ -67,17 +69,26 @@ class Selection:
     def from_meshes(self) -> list[Path]:
         files = files_below(self.root, (".off",))
         files = [file for file in files if file.parent.name == ORIGINAL_SPLITS[self.split]]
-        wanted = self._among(sorted({file.parents[1].name for file in files})) if files else []
-        return [file for file in files if file.parents[1].name in wanted]
+        known = sorted({file.parents[1].name for file in files})
+        wanted = self._among(known) if files else []
+        return [file for file in files if file.parents[1].name in wanted][self._half(known)]
+
+    def _half(self, names: Sequence[str]) -> slice:
+        """Where no categories tell val from test, the two take turns at the original test shapes."""
+        apart = self.categories == "published" and {*SEEN, *UNSEEN} & set(names)
+        return slice(None) if apart or self.split == "train" else slice(self.split == "test", None, 2)
 
     def _labels(self, folder: Path) -> list[int] | None:
         """None stands for all."""
+        names = self._names(folder)
+        return None if self.categories == "all" else [names.index(name) for name in self._among(names)]
+
+    def _names(self, folder: Path) -> list[str]:
         if self.categories == "all":
-            return None
+            return []
         if not (file := folder / NAMES_FILE).is_file():
             raise UserError(f"{file} is missing. It names the labels, one a line. Without it, set 'categories: all'.")
-        names = [name for line in read_text(file).splitlines() if (name := line.strip())]
-        return [names.index(name) for name in self._among(names)]
+        return [name for line in read_text(file).splitlines() if (name := line.strip())]
 
     def _among(self, names: Sequence[str]) -> Sequence[str]:
         if isinstance(self.categories, list):

@@ -13,13 +13,13 @@ from dstrain.data.cache import PixelCache, cache_budget
 from dstrain.data.clouds import modelnet
 from dstrain.data.clouds.files import (
     SHAPE_SUFFIXES,
-    files_below,
     in_unit_sphere,
     read_points,
     read_samplings,
     require_readers,
 )
 from dstrain.data.clouds.pairs import PairSet
+from dstrain.data.files import files_below
 from dstrain.data.images import digest
 from dstrain.data.order import Draws
 from dstrain.errors import UserError

@@ -41,7 +41,11 @@ class Adapters:
         )
         peft.inject_adapter_in_model(self.config, model)
         self._shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if ".lora_" in name}
-        self._moved = {name.replace(".base_layer.", "."): name for name in model.state_dict() if ".base_layer." in name}
+        self._moved = {
+            name.replace(".base_layer.", "."): name
+            for name in model.state_dict(keep_vars=True)
+            if ".base_layer." in name
+        }
         self._seed = torch.initial_seed()
 
     def around(self, base: Readers) -> Readers:

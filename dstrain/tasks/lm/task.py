@@ -61,7 +61,7 @@ class LanguageModelling(Task):
         own = (self.origin.name, self.origin.revision) if self.origin else (self.model.name_or_path or BYTES, None)
         name, revision = (tokenizer, None) if tokenizer else own
         self._load_tokenizer = partial(load_tokenizer, name, revision, chat_template)
-        self._base_names = dict.fromkeys(model.state_dict(), True)
+        self._base_names = dict.fromkeys(model.state_dict(keep_vars=True), True)
         self._openings: list[list[int]] = []
         self.scorer = Scorer(model, self.packing)
         self.adapters = Adapters(model, lora) if lora else None

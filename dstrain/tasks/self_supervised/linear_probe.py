@@ -6,7 +6,6 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count
-from dstrain.data.folder import UnlabelledImages
 from dstrain.data.views import Views
 from dstrain.errors import UserError
 from dstrain.ops.class_token import skip_unread_tokens
@@ -41,8 +40,7 @@ class LinearProbe(Classification):
         return self
 
     def training_data(self, dataset: Any) -> Any:
-        if isinstance(dataset, UnlabelledImages):
-            raise UserError("a linear probe needs labelled images, such as an image_folder.")
+        super().training_data(dataset)
         if not self._names:
             if not (count := self.num_classes or len(getattr(dataset, "classes", []))):
                 raise UserError("the data set has no `classes`, so task.params.num_classes is required.")

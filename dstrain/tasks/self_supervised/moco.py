@@ -56,6 +56,8 @@ class Moco(Pretraining):
     def before_epoch(self, step: Step, weights: WholeWeights) -> None:
         if step.index == 0:  # the query encoder may have been loaded since it was copied
             self._follow(weights, share=1)
+            for name, buffer in self.parts()[MAIN].named_buffers():
+                self.key.get_buffer(name).copy_(buffer)
 
     def before_update(self, micro_batches: Sequence[ViewsBatch], step: Step) -> None:
         """The keys of the global batch. BatchNorm sees them in other company than their queries, or its statistics
