@@ -91,7 +91,7 @@ def test_the_demo_learns_digits_without_a_compiler_and_labels_files(tmp_path):
     assert "\x1b" not in output
 
     (folder := tmp_path / "my digits/é").mkdir(parents=True)
-    for digit, pixels in enumerate(load_digits().images[:10]):
+    for digit, pixels in enumerate(load_digits().images[10:20]):
         Image.fromarray((pixels * 15.9).astype(np.uint8)).convert("RGB").save(folder / f"{digit}.PNG")
     (folder / "torn.png").write_bytes(b"\x89PNG")
     command = [BIN / "dstrain", "predict", "OUTPUT/classification", "my digits", "--top", "2"]

@@ -32,7 +32,7 @@ def decide(planner: Planner, earlier: Location | None) -> Option:
     chosen = options[0]
     if not chosen.fits and limit:
         raise UserError(f"solver.memory_limit cannot be met: {shortfall(chosen, hardware)}.\n{table(options)}")
-    if len(options) > 1 or chosen.activation_checkpointing != "none" or not chosen.fits:
+    if len(options) > 1 or not planner.is_plain(chosen):
         log.info(f"The plan for {in_units(hardware.memory)} per rank takes the first of these:\n{table(options)}")
     if not chosen.fits:
         log.warning(f"This run may run out of memory: {shortfall(chosen, hardware)}.")

@@ -43,12 +43,15 @@ class Planner:
         """The chosen one first. The plain layout needs no rival if it fits as it is."""
         workload, found = self._workload(), []
         for name in self._layout_names():
-            costs = self._costs(name, workload)
-            found.append(best := self._best(costs))
-            plain = best.fits and best.micro_batch_size == self._micro_batches()[0] and len(found) == 1
-            if plain and best.activations == workload.stored(best.micro_batch_size) and not every_layout:
+            found.append(self._best(self._costs(name, workload)))
+            if self.is_plain(found[0]) and not every_layout:
                 break
         return sorted(found, key=_rank)
+
+    def is_plain(self, option: Option) -> bool:
+        """Whether it fits with nothing given up that the config left open."""
+        recomputes = option.activation_checkpointing not in ("none", self.config.solver.activation_checkpointing)
+        return option.fits and option.micro_batch_size == self._micro_batches()[0] and not recomputes
 
     def _layout_names(self) -> list[str]:
         """Stages 0 and 1 come first: they are right for any model, even one whose ranks take different branches."""
