@@ -6,6 +6,7 @@ Memory is the allocator's own count of bytes in use after the forward pass, abov
 import argparse
 import copy
 import ctypes
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from dstrain.engine.start import keep_freed_memory
 from dstrain.models.replknet import replknet31b
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-SHARES = (1.0, 0.75, 0.5, 0.25)
+SHARES = (1.0, 0.5, 0.25)
 WARM_UP = 2
 
 
@@ -64,7 +65,8 @@ def step(model: nn.Module, inputs: Tensor, budget: Budget | None = None) -> tupl
     before, began = bytes_in_use(), time.perf_counter()
     with budget.forward_pass(0) if budget else nullcontext(), Precision(best_precision(DEVICE)).autocast(DEVICE, False):
         loss = model(inputs).float().mean()
-    held = bytes_in_use() - before
+    counted_at, held = time.perf_counter(), bytes_in_use() - before
+    began += time.perf_counter() - counted_at  # counting walks the whole heap
     loss.backward()
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
@@ -78,6 +80,7 @@ def compare(name: str, rounds: int, scale: int) -> dict[str, tuple[float, float]
     inputs = inputs.contiguous(memory_format=torch.channels_last) if inputs.ndim == 4 else inputs
     for block in repeated_blocks(every_block := copy.deepcopy(model)):
         recompute_in_backward(block)
+    gc.freeze()  # as in a run, or each collection would walk all imported objects
     whole = [step(model, inputs)[1] for _ in range(WARM_UP)][-1]
     settings = {"none": (model, None), "every block": (every_block, None)}
     settings |= {f"{share:.0%}": (model, Budget(int(share * whole))) for share in SHARES}

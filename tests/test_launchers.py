@@ -70,7 +70,10 @@ def test_a_hostfile_saved_on_windows_across_two_hosts(tmp_path, two_hosts):
     command = [ROOT / "launch/hostfile.sh", hostfile, *arguments(tmp_path, "run", CASE)]
     env = with_commands(tmp_path)
     nodes = [start([*host, *command], tmp_path, env | {"NODE_RANK": str(n)}) for n, host in enumerate(two_hosts)]
-    require_plain_weights(tmp_path, *[finish(node, 240) for node in nodes])
+    # The second first: if it fails, the first waits for it in silence.
+    second = finish(nodes[1], 120)
+    assert second[0] == 0, second[1]
+    require_plain_weights(tmp_path, finish(nodes[0]), second)
 
 
 def test_torchrun(tmp_path):
