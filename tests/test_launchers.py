@@ -70,10 +70,12 @@ def test_a_hostfile_saved_on_windows_across_two_hosts(tmp_path, two_hosts):
     command = [ROOT / "launch/hostfile.sh", hostfile, *arguments(tmp_path, "run", CASE)]
     env = with_commands(tmp_path)
     nodes = [start([*host, *command], tmp_path, env | {"NODE_RANK": str(n)}) for n, host in enumerate(two_hosts)]
-    # The second first: if it fails, the first waits for it in silence.
-    second = finish(nodes[1], 120)
-    assert second[0] == 0, second[1]
-    require_plain_weights(tmp_path, finish(nodes[0]), second)
+    wait_for(lambda: any(node.poll() is not None for node in nodes), 180)
+    first_to_end, other = sorted(nodes, key=lambda node: node.returncode is None)
+    if first_to_end.returncode:  # the other would wait for it in silence
+        os.killpg(other.pid, signal.SIGTERM)
+        pytest.fail(finish(first_to_end)[1])
+    require_plain_weights(tmp_path, *map(finish, nodes))
 
 
 def test_torchrun(tmp_path):
