@@ -113,7 +113,8 @@ def test_a_long_text_gets_the_tokens_that_it_would_get_whole(tmp_path, monkeypat
     pieces = documents(tmp_path / "a.txt", 16, tokenizer)
     assert [0, *np.concatenate([piece[1:] for piece in pieces])] == [*tokenizer(text).input_ids, 1]
     halves = [documents(tmp_path / "a.txt", 16, tokenizer, part=part) for part in [(0, 0.7), (0.7, 1)]]
-    assert all(halves) and np.array_equal(np.concatenate(halves[0] + halves[1]), np.concatenate(pieces))
+    targets = [np.concatenate([piece[1:] for piece in some]) for some in (halves[0] + halves[1], pieces)]
+    assert all(halves) and np.array_equal(*targets)
 
 
 def test_long_chats_are_cut_or_left_out(tmp_path):

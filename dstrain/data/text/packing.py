@@ -20,19 +20,22 @@ class Piece(NamedTuple):
 
 
 def cut(documents: np.ndarray, length: int, within: range, tally: Counter[str]) -> Iterator[Piece]:
-    """The pieces that start `within` these tokens. A row of `documents` is a start, a stop and a prompt's size.
+    """The pieces `within` these tokens. A row of `documents` is a start, a stop and a prompt's size.
 
     A long text goes on in the next piece. A long chat does not, since its rest would lack the prompt. Text ends
     where `within` does, so that no part learns what another is judged on.
     """
     for window in range(0, len(documents), WINDOW):
         for start, stop, prompt in documents[window : window + WINDOW].tolist():
-            starts = range(start, stop - 1, length)
-            if prompt and len(starts) > 1 and start in within:
-                tally["dropped" if prompt > length else "truncated"] += 1
-            for first in starts if not prompt else starts[:1] if prompt <= length else ():
-                if first in within:
-                    yield Piece(first, min(length, (stop - 1 if prompt else min(stop - 1, within.stop)) - first))
+            if not prompt:
+                end = min(stop - 1, within.stop)
+                for first in range(max(start, within.start), end, length):
+                    yield Piece(first, min(length, end - first))
+            elif start in within and start < stop - 1:
+                if stop - 1 - start > length:
+                    tally["dropped" if prompt > length else "truncated"] += 1
+                if prompt <= length:
+                    yield Piece(start, min(length, stop - 1 - start))
 
 
 def pack(pieces: Iterable[Piece], length: int) -> Iterator[list[Piece]]:
