@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dstrain.cli.flags import Parser
+from dstrain.cli.flags import Parser, find_targets_here
 from dstrain.errors import RunError, UserError
 
 if TYPE_CHECKING:
@@ -76,6 +76,7 @@ def _write_onnx(source: "Location", output: "Location", flags: argparse.Namespac
     from dstrain.solver.onnx_export import export_onnx
     from dstrain.solver.prediction import open_run
 
+    find_targets_here()
     run, weights = source, flags.load_path
     if checkpoints := checkpoints_at(source):
         run, weights = checkpoints[0].parent.parent, weights or flags.checkpoint

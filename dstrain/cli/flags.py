@@ -1,6 +1,8 @@
 """Flags and overrides, mixed in any order."""
 
 import argparse
+import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -56,3 +58,8 @@ def natural(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"should be a whole number from 0 on, not '{text}'")
     return int(text)
+
+
+def find_targets_here() -> None:
+    """Called after dstrain's own imports, which a user's files must not shadow."""
+    sys.path.insert(0, os.getcwd())

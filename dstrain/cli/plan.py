@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dstrain.cli.flags import Parser, positive
+from dstrain.cli.flags import Parser, find_targets_here, positive
 from dstrain.cli.request import stands_alone
 
 
@@ -32,6 +32,7 @@ def main(arguments: Sequence[str]) -> None:
     from dstrain.solver.planning.forecast import describe, forecast
     from dstrain.solver.planning.hardware import imagined_hardware, this_hardware
 
+    find_targets_here()
     start_logging()
     here, limit = torch.cuda.device_count(), config.solver.memory_limit
     if flags.gpus or flags.gpu_memory or here:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from dstrain.cli.flags import Parser, parse_value
+from dstrain.cli.flags import Parser, find_targets_here, parse_value
 
 _OPTION = re.compile(r"--([a-z_]\w*)(?:=(.*))?", re.DOTALL)
 
@@ -30,6 +30,7 @@ def main(arguments: Sequence[str]) -> None:
     from dstrain.report.console import start_logging
     from dstrain.solver.prediction import predict
 
+    find_targets_here()
     start_logging(quiet=True)
     for line in predict(flags.run, flags.load_path, flags.inputs, Path(flags.output), options, flags.trust_config):
         print(line, flush=True)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
+from dstrain.cli.flags import find_targets_here
 from dstrain.config.launchers import rank_variables
 from dstrain.config.secrets import hide_in_text
 from dstrain.errors import UserError
@@ -47,7 +48,7 @@ def start_job(*, owns_process: bool = True) -> "Job":
     from dstrain.job import Job
     from dstrain.report.console import start_logging
 
-    sys.path.insert(0, os.getcwd())  # for the user's targets
+    find_targets_here()
     keep_freed_memory()
     start_ranks()
     start_logging()

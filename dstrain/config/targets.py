@@ -2,9 +2,7 @@
 
 import importlib
 import inspect
-import os
 import pkgutil
-import sys
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -104,8 +102,6 @@ def _find(key: str, target: str, built_ins: Mapping[str, str]) -> Callable[..., 
     if not module_name or not all(part.isidentifier() for part in path.split(".")):
         hint = suggest(target, built_ins)
         raise UserError(f"{key}.target: '{target}' is neither built in nor an import path like my_project.Net. {hint}")
-    if target not in built_ins and os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
     owner = _import(key, module_name)
     found = getattr(owner, attribute, None)
     if not callable(found):
