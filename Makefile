@@ -7,7 +7,7 @@ demo: .venv/.core
 	$(BIN)/deepspeed --quiet dstrain/train_net.py --config_file model_configs/demo/classification.yaml --timestamp
 
 test: .venv/.all
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 install: .venv/.all
 

@@ -5,6 +5,12 @@ import pytest
 import torch
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+SLOWEST = ["test_compiled", "test_processes", "test_resume", "test_parity", "test_launchers", "test_training"]
+
+
+def pytest_collection_modifyitems(items):
+    """Files are handed to the workers in turn, so the long ones go first, or one worker would finish alone."""
+    items.sort(key=lambda item: SLOWEST.index(item.path.stem) if item.path.stem in SLOWEST else len(SLOWEST))
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """Real launches, and reading what they leave."""
 
+import base64
 import copy
 import json
 import os
@@ -113,6 +114,13 @@ def deepspeed(ranks, script=TRAIN_NET):
     return [BIN / "deepspeed", "--quiet", "--num_accelerators", str(ranks), "--master_port", str(free_port()), script]
 
 
+def node_launcher(ranks):
+    """What the deepspeed command starts on each node. Without the command, torch is imported once less."""
+    world = base64.urlsafe_b64encode(json.dumps({"localhost": list(range(ranks))}).encode()).decode()
+    options = [f"--world_info={world}", "--master_addr=127.0.0.1", f"--master_port={free_port()}", "--quiet"]
+    return [sys.executable, "-u", "-m", "deepspeed.launcher.launch", *options]
+
+
 def arguments(folder, name, case):
     (folder / f"{name}.yaml").write_text(yaml.safe_dump(case.config))
     flags = ["--config_file", folder / f"{name}.yaml", "--output", folder, "--name", case.folder or name, *case.flags]
@@ -123,7 +131,7 @@ def run_cases(folder, ranks, cases, gpu=False, seconds=90):
     """Many runs in one launch, in order. Their faults must be such that every rank raises them."""
     plan = folder / f"plan-{time.monotonic_ns()}.json"
     plan.write_text(json.dumps({name: (arguments(folder, name, case), case.env) for name, case in cases.items()}))
-    process = start([*deepspeed(ranks, ROOT / "tests/support/many_runs.py"), plan], folder, gpu=gpu)
+    process = start([*node_launcher(ranks), ROOT / "tests/support/many_runs.py", plan], folder, gpu=gpu)
     status, output = finish(process, seconds + 3 * len(cases))
     assert status == 0, output.rpartition("=== ")[2]
     told = {part.partition("\n")[0]: part for part in output.split("=== ")}
