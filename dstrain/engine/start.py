@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from dstrain.config.launchers import adopt_launcher
+from dstrain.engine.heap import return_freed_memory
 from dstrain.errors import UserError
 from dstrain.ops import ranks
 
@@ -52,7 +53,7 @@ def keep_freed_memory(keep: bool = True) -> None:
         libc.mallopt(_M_MMAP_MAX, 0 if keep else _USUAL_MMAP_MAX)
         libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else _USUAL_TRIM_THRESHOLD)
         if not keep:
-            libc.malloc_trim(0)
+            return_freed_memory()
 
 
 def free_host_memory() -> int:

@@ -15,10 +15,9 @@ from dstrain.config.remote import marked
 from dstrain.config.schema import Config
 from dstrain.config.secrets import HIDDEN
 from dstrain.config.targets import check_params
-from dstrain.config.yaml_text import parse_yaml
 from dstrain.errors import UserError
 from dstrain.ops import accelerate_depthwise
-from dstrain.report.folder import CONFIG, INPUTS
+from dstrain.report.folder import CONFIG, INPUTS, saved_settings
 from dstrain.solver.assembly import assemble, build_task
 from dstrain.tasks import Task
 from dstrain.tasks.services import Inputs, Prediction
@@ -47,8 +46,7 @@ def open_run(run: str, load_path: str | None, trusted: bool = False) -> tuple[Co
 
 
 def _saved_config(run: Location, trusted: bool) -> Config:
-    origin = str(run / CONFIG)
-    tree = parse_yaml((run / CONFIG).read().decode("utf-8-sig"), origin)
+    origin, tree = str(run / CONFIG), saved_settings(run)
     if isinstance(tree, dict) and (run / INPUTS).exists():
         # Only the task and the model are built, so credentials that were hidden elsewhere are not missed.
         tree = {key: tree[key] for key in ("seed", "task", "model") if key in tree} | {"dataloader": {}}

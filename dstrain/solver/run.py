@@ -10,13 +10,12 @@ from dstrain.checkpoint.shelf import checkpoints_at
 from dstrain.config.schema import Config
 from dstrain.config.secrets import hide_secrets
 from dstrain.config.targets import resolve
-from dstrain.config.yaml_text import parse_yaml
 from dstrain.engine.layout import choose_layout
 from dstrain.engine.start import this_device
 from dstrain.errors import UserError
 from dstrain.job import Job
 from dstrain.ops import ranks
-from dstrain.report.folder import CONFIG, RunFolder
+from dstrain.report.folder import CONFIG, RunFolder, saved_settings
 from dstrain.solver.batches import batch_layout
 from dstrain.solver.examining import examine
 from dstrain.solver.optimizers import Part, parts_of
@@ -61,9 +60,9 @@ def run(request: Request, job: Job) -> bool:
 
 def _only_began_the_run(request: Request) -> bool:
     """A phase is often started with the training's own command, whose --load_path named its starting weights."""
-    if not (request.load_path and checkpoints_at(request.folder) and (saved := request.folder / CONFIG).exists()):
+    if not (request.load_path and checkpoints_at(request.folder) and (request.folder / CONFIG).exists()):
         return False
-    began_from = parse_yaml(saved.read().decode("utf-8-sig"), str(saved)).get("load_path")
+    began_from = saved_settings(request.folder).get("load_path")
     return began_from == hide_secrets(request.config.load_path)
 
 
