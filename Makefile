@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/.core
 	$(BIN)/deepspeed --quiet dstrain/train_net.py --config_file model_configs/demo/classification.yaml --timestamp
 
-test: .venv/.all
+test: .venv/.operators
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 install: .venv/.all
@@ -22,6 +22,10 @@ $(BIN)/python:
 
 .venv/.core: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.operators: .venv/.all
+	$(BIN)/python tests/support/operators.py
 	touch $@
 
 .venv/.all: pyproject.toml | $(BIN)/python

@@ -19,10 +19,10 @@ import transformers
 from harness import machine
 from torch import Tensor, nn
 
+from dstrain.engine.heap import keep_freed_memory
 from dstrain.engine.precision import Precision, best_precision
 from dstrain.engine.recompute.blocks import recompute_in_backward, repeated_blocks
 from dstrain.engine.recompute.budget import Budget
-from dstrain.engine.start import keep_freed_memory
 from dstrain.models.replknet import replknet31b
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -65,7 +65,7 @@ def dstrain_batches(root: Path, scratch: Path, case: str, tuned: bool) -> Iterat
     from dstrain.data.loader import BatchLayout, TrainLoader
     from dstrain.data.pack import pack
     from dstrain.data.packed import Packed
-    from dstrain.engine.start import keep_freed_memory
+    from dstrain.engine.heap import keep_freed_memory
 
     keep_freed_memory()  # as in every training run
     augment = Augment(crop_scale=(0.08, 1), flip=0.5, rand_augment=RandAugment() if case == "rand_augment" else None)

@@ -20,7 +20,9 @@ from harness import ROOT, machine
 from torch.optim.swa_utils import update_bn
 
 from dstrain.checkpoint.location import Location
-from dstrain.cli.train import execute, read_request, start_job
+from dstrain.cli.rank import start_job
+from dstrain.cli.request import read_config, read_flags
+from dstrain.cli.train import execute
 from dstrain.config.loading import load_config
 from dstrain.config.yaml_text import parse_yaml
 from dstrain.data.loader import BatchLayout, EvalLoader, TrainLoader
@@ -100,7 +102,8 @@ def main() -> None:
     job = start_job()
     start_logging(quiet=True)
     with tempfile.TemporaryDirectory() as scratch:
-        execute(*read_request(["--config_file", args.config, "--output", scratch, "--phase", "race", *overrides]), job)
+        flags, changes = read_flags(["--config_file", args.config, "--output", scratch, "--phase", "race", *overrides])
+        execute(flags, read_config(flags, changes), job)
     job.exit(0)
 
 

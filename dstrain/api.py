@@ -4,7 +4,9 @@ import argparse
 import copy
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -16,6 +18,7 @@ from torch import nn
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.weights import open_weights
 from dstrain.cli.embedded import embedded_job
+from dstrain.cli.flags import find_targets_here
 from dstrain.cli.request import read_config, read_flags
 from dstrain.cli.train import request_for
 from dstrain.config import given
@@ -96,7 +99,10 @@ def evaluate(run: str | Path, overrides: Mapping[str, Any] | None = None, **keyw
 
 def load_model(run: str | Path, load_path: str | Path | None = None, *, trust_config: bool = False) -> nn.Module:
     """A run's model as a plain module on the CPU, in evaluation mode."""
-    return open_run(str(run), str(load_path) if load_path else None, trust_config)[1].model
+    with ExitStack() as undo:
+        undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
+        find_targets_here()
+        return open_run(str(run), str(load_path) if load_path else None, trust_config)[1].model
 
 
 def _words(flags: dict[str, Any]) -> list[str]:

@@ -3,9 +3,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.operators import OPERATORS
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 SLOWEST = ["test_compiled", "test_processes", "test_resume", "test_parity", "test_launchers", "test_training"]
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # threads that spin would take the other worker's core
+        torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_collection_modifyitems(items):
@@ -28,10 +35,8 @@ def shared_data():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Indexes of the tests' data stay out of the user's cache. DeepSpeed's compiled operators are kept there."""
+    """Indexes of the tests' data stay out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(
-            "TORCH_EXTENSIONS_DIR", os.environ.get("TORCH_EXTENSIONS_DIR", str(Path.home() / ".cache/torch_extensions"))
-        )
+        patch.setenv("TORCH_EXTENSIONS_DIR", str(OPERATORS))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield

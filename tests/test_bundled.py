@@ -10,10 +10,10 @@ import zipfile
 import pytest
 import torch
 from support.launch import ROOT
+from support.request import read_request
 
 from dstrain.cli import recipes as recipes_command
 from dstrain.cli.main import COMMANDS
-from dstrain.cli.train import read_request
 from dstrain.config.bundled import recipes
 from dstrain.config.files import Files
 from dstrain.config.loading import load_config, read_tree

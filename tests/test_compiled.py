@@ -1,16 +1,16 @@
 """The features that need a compiler: NVMe offload and torch.compile."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 from support import plain, zoo
 from support.launch import VAL, Case, config, distance, run_cases
+from support.operators import CAN_BUILD
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 
 
-@pytest.mark.skipif(not Path("/usr/include/libaio.h").exists(), reason="needs libaio")
+@pytest.mark.skipif(not CAN_BUILD, reason="needs libaio")
 def test_nvme_offload_learns_averages_and_resumes(tmp_path):
     offload = {"device": "nvme", "nvme_path": str(tmp_path / "nvme")}
     zero = {
@@ -34,7 +34,7 @@ def test_nvme_offload_learns_averages_and_resumes(tmp_path):
         "off": (cases["adamw"].config, config("zero0", "adamw", **common)),
     }.items():
         cases[f"{name}-stopped"], cases[name] = Case(first, resume, stop, name), Case(second, resume)
-    runs = run_cases(tmp_path, 2, cases, seconds=400)
+    runs = run_cases(tmp_path, 2, cases, seconds=1800)  # without `make test`, the operators are compiled in here
     for name in ("adamw", "lamb", "skipping", "bundled", "onto", "off"):
         settings = {"optimizer": "lamb" if name == "lamb" else "adamw", "skip": [2] * (name == "skipping")}
         for file, decay in [("model", None), ("ema", 0.7)]:

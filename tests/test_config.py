@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.request import read_request
 
-from dstrain.cli.train import read_request
 from dstrain.config.loading import load_config
 from dstrain.config.schema import Component
 from dstrain.config.secrets import hide_secrets

@@ -5,8 +5,8 @@ from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
+from support.request import read_request
 
-from dstrain.cli.train import read_request
 from dstrain.config.loading import finish_config, load_config
 from dstrain.config.yaml_text import parse_yaml
 from dstrain.errors import UserError

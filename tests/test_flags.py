@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.request import read_request
 
 from dstrain.cli.launch import become_a_rank
 from dstrain.cli.request import parser, read_flags
 from dstrain.cli.spellings import TABLE
-from dstrain.cli.train import read_request
 from dstrain.config.launchers import rank_variables
 from dstrain.errors import UserError
 from dstrain.solver.assembly import recipes_of

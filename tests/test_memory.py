@@ -11,7 +11,7 @@ from support import large, plain
 from support.launch import BIN, ROOT, STAGES, Case, config, distance, environment, run_cases
 
 from dstrain.config.loading import finish_config
-from dstrain.config.schema import read_size
+from dstrain.config.sizes import read_size
 from dstrain.errors import UserError
 from dstrain.solver.planning.forecast import forecast
 from dstrain.solver.planning.hardware import imagined_hardware

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dstrain.config.schema import read_size
+from dstrain.config.sizes import read_size
 from dstrain.engine.recompute.budget import Budget
 from dstrain.errors import UserError
 from dstrain.models.replknet import RepLKNet

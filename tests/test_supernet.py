@@ -20,6 +20,7 @@ from dstrain.errors import UserError
 from dstrain.models import MODELS
 from dstrain.models.convnet import ConvNet
 from dstrain.models.supernet.naming import find, name_of
+from dstrain.ops.batch_norm import averaging_statistics, batch_norms
 from dstrain.tasks import TASKS, Step
 from dstrain.tasks.supernet.group import Group
 from dstrain.tasks.supernet.ranking import pareto_front
@@ -137,14 +138,17 @@ def test_a_group_calibrates_each_subnet_as_if_it_were_alone_and_shares_work():
     positions[:4, :common] = 0.9
     designs, batches = [*map(net.space.at, positions)], list(torch.randn(3, 8, 3, 12, 12))
     before, group = copy.deepcopy(net.state_dict()), Group([net.extract(design) for design in designs])
-    with group.calibrating() as observe:
+    with averaging_statistics([norm for network in group.networks for norm in batch_norms(network)]) as weigh:
         for batch in batches:
-            observe(batch)
+            weigh(len(batch))
+            group.logits(batch)
     for design, found in zip(designs, group.logits(batches[0]), strict=True):
         update_bn(batches, alone := net.extract(design))
         torch.testing.assert_close(found, alone(batches[0]), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(net.state_dict(), before, atol=0, rtol=0)
-    assert [int(network.stem.norm.num_batches_tracked) for network in group.networks[:4]] == [3, 0, 0, 0]
+    shared = net.stem.norm.running_mean
+    calibrated = [network.stem.norm.running_mean for network in group.networks[:4]]
+    assert [not mean.equal(shared[: len(mean)]) for mean in calibrated] == [True, False, False, False]
 
 
 def test_the_pareto_front_is_what_nothing_beats():

@@ -12,7 +12,7 @@ import torch
 
 from dstrain.cli.rank import start_job
 from dstrain.config import given
-from dstrain.engine.start import keep_freed_memory
+from dstrain.engine.heap import keep_freed_memory
 from dstrain.errors import StopRequestedError
 from dstrain.job import Job
 from dstrain.job.failure import SAVE_GRACE_SECONDS, Failure, testify

@@ -47,6 +47,6 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def size(text: str) -> int:
-    from dstrain.config.schema import read_size
+    from dstrain.config.sizes import read_size
 
     return read_size(text)

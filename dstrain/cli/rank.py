@@ -44,7 +44,8 @@ def live(prepare: Callable[[], Work]) -> NoReturn:
 
 
 def start_job(*, owns_process: bool = True) -> "Job":
-    from dstrain.engine.start import keep_freed_memory, start_ranks
+    from dstrain.engine.heap import keep_freed_memory
+    from dstrain.engine.start import start_ranks
     from dstrain.job import Job
     from dstrain.report.console import start_logging
 

@@ -81,11 +81,13 @@ def read_config(flags: argparse.Namespace, overrides: Overrides) -> "Config":
     from dstrain.config.files import locate
     from dstrain.config.loading import finish_config, read_tree
     from dstrain.config.omnet_params import from_omnet_params, is_omnet_params
-    from dstrain.config.yaml_text import parse_yaml
 
     if flags.resume_name:
-        origin, text = _saved_config(flags)
-        tree = parse_yaml(text, origin)
+        from dstrain.checkpoint.location import Location
+        from dstrain.checkpoint.saved_config import CONFIG, saved_settings
+
+        run = Location.parse(flags.output) / flags.resume_name
+        tree, origin = saved_settings(run), str(run / CONFIG)
     elif flags.config_file:
         tree = read_tree(origin := locate(flags.config_file))
         flags.name = flags.name or Path(unquote(urlsplit(origin).path) if "://" in origin else origin).stem or "run"
@@ -95,17 +97,6 @@ def read_config(flags: argparse.Namespace, overrides: Overrides) -> "Config":
         tree, translated = from_omnet_params(tree, origin)
         overrides = translated + overrides
     return finish_config(tree, overrides, origin, trusted=flags.trust_config)
-
-
-def _saved_config(flags: argparse.Namespace) -> tuple[str, str]:
-    from dstrain.checkpoint.location import Location
-
-    saved = Location.parse(flags.output) / flags.resume_name / "configs/config.yaml"
-    try:
-        return str(saved), saved.read().decode("utf-8-sig")
-    except Exception as error:  # each store's client has errors of its own
-        cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read: {error}"
-        raise UserError(f"--resume_name: {saved} {cause}.") from None
 
 
 def stands_alone(word: str) -> bool:

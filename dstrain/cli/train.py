@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NoReturn
 
 from dstrain.cli.launch import STOPPED, become_a_rank
 from dstrain.cli.rank import Work, live
-from dstrain.cli.rank import start_job as start_job
 from dstrain.cli.request import TRACKERS, read_config, read_flags
 
 if TYPE_CHECKING:
@@ -38,12 +37,6 @@ def main(arguments: Sequence[str]) -> NoReturn:
         return work
 
     live(prepare)
-
-
-def read_request(arguments: Sequence[str]) -> tuple[argparse.Namespace, "Config"]:
-    """Flags and config are checked before torch is imported, so that a typo is told at once."""
-    flags, overrides = read_flags(arguments)
-    return flags, read_config(flags, overrides)
 
 
 def execute(flags: argparse.Namespace, config: "Config", job: "Job") -> bool:

@@ -1,17 +1,19 @@
 """The typed form of a config file."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
-    TypeAdapter,
     field_validator,
     model_validator,
 )
+
+from dstrain.config.sizes import read_size
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -24,14 +26,10 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def read_size(value: Any) -> int:
-    try:
-        size = int(TypeAdapter(ByteSize).validate_python(_refuse_bool(value)))
-    except ValueError:
-        raise ValueError("should be a size such as 2GiB or 500MB") from None
-    if size <= 0:
-        raise ValueError("should be above 0")
-    return size
+def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] > bounds[1]:
+        raise ValueError("should have its lower bound first")
+    return bounds
 
 
 def _recomputation(value: Any) -> Any:
@@ -50,6 +48,8 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
 Patterns = Annotated[list[str], BeforeValidator(_listed)]
+_Number = TypeVar("_Number")
+Bounds = Annotated[tuple[_Number, _Number], AfterValidator(_rising)]
 
 
 class Section(BaseModel):

@@ -3,8 +3,6 @@
 from typing import Annotated, Any
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -13,13 +11,8 @@ from pydantic import (
     PositiveFloat,
 )
 
+from dstrain.config.schema import Bounds, Fraction, Section
 from dstrain.data.hue_blur import MAX_SIGMA
-
-
-def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
-    if bounds[0] > bounds[1]:
-        raise ValueError("the lower bound comes first")
-    return bounds
 
 
 def _one_spread_for_all(value: Any) -> Any:
@@ -30,13 +23,12 @@ def _one_spread_for_all(value: Any) -> Any:
     return dict.fromkeys(("brightness", "contrast", "saturation"), value)
 
 
-Probability = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Sigma = Annotated[float, Field(gt=0, le=MAX_SIGMA)]
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+class _Settings(Section):
+    model_config = ConfigDict(frozen=True)
 
 
 class RandAugment(_Settings):
@@ -50,28 +42,26 @@ class Jitter(_Settings):
     contrast: NonNegativeFloat = 0
     saturation: NonNegativeFloat = 0
     hue: float = Field(0, ge=0, le=0.5, description="It is shifted by ± this share of the colour circle.")
-    probability: Probability = 1
+    probability: Fraction = 1
 
 
 class Blur(_Settings):
-    probability: Probability = 0.5
-    sigma: Annotated[tuple[Sigma, Sigma], AfterValidator(_rising)] = Field((0.1, 2), description="Bounds, in pixels.")
+    probability: Fraction = 0.5
+    sigma: Bounds[Sigma] = Field((0.1, 2), description="Bounds, in pixels.")
 
 
 class Augment(_Settings):
-    crop_scale: Annotated[tuple[Share, Share], AfterValidator(_rising)] | None = Field(
+    crop_scale: Bounds[Share] | None = Field(
         None, description="Bounds on a random crop's share of the image's area. Without them the centre is cut out."
     )
-    crop_ratio: Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_rising)] = Field(
-        (3 / 4, 4 / 3), description="Bounds on that crop's width over height."
-    )
+    crop_ratio: Bounds[PositiveFloat] = Field((3 / 4, 4 / 3), description="Bounds on that crop's width over height.")
     pad_crop: NonNegativeInt = Field(0, description="Black pixels added on each side before a crop to the same size.")
-    flip: Probability = Field(0, description="The probability of a horizontal flip.")
+    flip: Fraction = Field(0, description="The probability of a horizontal flip.")
     rand_augment: RandAugment | None = Field(None, description="RandAugment's settings.")
     rotate: float = Field(0, ge=0, le=180, description="The image is turned by ± this many degrees.")
     color_jitter: Annotated[Jitter | None, BeforeValidator(_one_spread_for_all)] = Field(
         None, description="A number is the spread of brightness, contrast and saturation."
     )
-    grey: Probability = Field(0, description="The probability that all colour is taken out.")
+    grey: Fraction = Field(0, description="The probability that all colour is taken out.")
     blur: Blur | None = Field(None, description="A Gaussian blur's settings.")
-    erase: Probability = Field(0, description="The probability that a box is filled with noise.")
+    erase: Fraction = Field(0, description="The probability that a box is filled with noise.")

@@ -8,21 +8,10 @@ import numpy as np
 
 from dstrain.data.decode import IMAGE_SUFFIXES, read_image
 from dstrain.data.images import ImageSet
-from dstrain.data.listing import is_stray
+from dstrain.data.listing import files_below
 from dstrain.errors import UserError
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-
-
-def files_below(root: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    if not root.exists():
-        raise UserError(f"{root} does not exist.")
-    candidates = sorted(root.rglob("*")) if root.is_dir() else [root]
-    return [
-        file
-        for file in candidates
-        if file.suffix.lower() in suffixes and file.is_file() and not any(map(is_stray, file.relative_to(root).parts))
-    ]
 
 
 def image_files(paths: Sequence[str]) -> list[Path]:

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from dstrain.data.decode import IMAGE_SUFFIXES, read_image
-from dstrain.data.images import ImageSet, digest
+from dstrain.data.hashing import digest
+from dstrain.data.images import ImageSet
 from dstrain.data.labels import class_name
 from dstrain.data.listing import Listing, is_stray, remembered
 from dstrain.errors import UserError, suggest

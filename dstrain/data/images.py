@@ -10,12 +10,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
-from xxhash import xxh3_64
 
 from dstrain.data import crop
 from dstrain.data.augment import View, ViewBatch, draw_erasure, draw_steps
 from dstrain.data.augment_settings import Augment, Share
 from dstrain.data.cache import PixelCache, cache_budget
+from dstrain.data.hashing import digest
 from dstrain.data.order import Draws
 from dstrain.data.source import Source
 from dstrain.errors import UserError, suggest
@@ -182,7 +182,3 @@ class ImageSet(Source):
 def _on_scale_of_255(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
     """Cached, because making a tensor on a GPU waits for all work queued there."""
     return torch.tensor(values, dtype=torch.float32, device=device) * 255
-
-
-def digest(data: bytes | np.ndarray) -> str:
-    return xxh3_64(data).hexdigest()  # type: ignore[arg-type]

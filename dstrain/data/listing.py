@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from typing import Self
 
@@ -17,7 +18,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from dstrain.data.images import digest
+from dstrain.data.hashing import digest
+from dstrain.errors import UserError
 
 INDEX_VERSION = 1
 # A file changed this recently could change again with the same time stamp.
@@ -66,6 +68,17 @@ class Listing:
 def is_stray(name: str) -> bool:
     """Whether an editor, an archiver or a file server left this file or folder behind."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+def files_below(root: Path, endings: tuple[str, ...]) -> list[Path]:
+    """In the order of their paths. Stray files are left out, and links to folders are not followed."""
+    if not root.exists():
+        raise UserError(f"{root} does not exist.")
+    found = [root] if root.is_file() and root.name.lower().endswith(endings) else []
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = filterfalse(is_stray, subfolders)
+        found += [Path(folder, name) for name in filterfalse(is_stray, names) if name.lower().endswith(endings)]
+    return sorted(filter(os.path.isfile, found), key=lambda path: path.parts)
 
 
 def index_folder() -> Path:

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 import numpy as np
 from einops import reduce, repeat
 from PIL import Image, ImageDraw
-from pydantic import Field, model_validator
+from pydantic import Field
 from scipy import ndimage
 
-from dstrain.config.schema import Fraction, Natural, Positive, Section
+from dstrain.config.schema import Bounds, Fraction, Natural, Positive, Section
 from dstrain.data import crop
 from dstrain.data.decode import read_image
 from dstrain.data.files import image_files
@@ -31,27 +31,20 @@ StrokeWidth = Annotated[Positive, Field(ge=1, le=NOMINAL_SIDE)]
 
 
 class Masks(Section):
-    cover: tuple[Cover, Cover] = (0.2, 0.6)
+    cover: Bounds[Cover] = (0.2, 0.6)
     """Strokes are added until they cover a share of the image that is drawn from this range."""
     strokes: Literal["holes", "known"] = "holes"
-    stroke_width: tuple[StrokeWidth, StrokeWidth] = (10, 30)
+    stroke_width: Bounds[StrokeWidth] = (10, 30)
     files: Path | None = None
     """A folder of masks to use instead of strokes."""
     file_probability: Fraction = 1.0
-    file_range: tuple[Natural, Natural] | None = None
+    file_range: Bounds[Natural] | None = None
     """The first of the sorted files to use, and the one after the last."""
     hole: Colour = "white"
     blank_probability: Fraction = 0.0
     """The chance that the whole image is a hole."""
     snap_probability: Fraction = 0.0
     """The chance that each patch is made all hole or all known."""
-
-    @model_validator(mode="after")
-    def _rising(self) -> Self:
-        for name in ("cover", "stroke_width", "file_range"):
-            if (bounds := getattr(self, name)) and bounds[0] > bounds[1]:
-                raise ValueError(f"in {name} the lower bound comes first")
-        return self
 
     def list_files(self) -> list[Path]:
         if not self.files:

@@ -15,7 +15,8 @@ from pydantic import ValidationError
 
 from dstrain.data.crop import resize
 from dstrain.data.folder import ListedImages
-from dstrain.data.images import ImageSet, digest
+from dstrain.data.hashing import digest
+from dstrain.data.images import ImageSet
 from dstrain.data.listing import Listing, is_stray
 from dstrain.data.packed import INDEX, MANIFEST, VERSION, Format, Manifest, Packed, origin_of, shard_name
 from dstrain.data.reading import cause_of

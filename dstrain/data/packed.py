@@ -15,7 +15,8 @@ from safetensors import SafetensorError
 from dstrain.data import DATASETS
 from dstrain.data.cache import pixels_at
 from dstrain.data.folder import ListedImages, existing_folder
-from dstrain.data.images import ImageSet, digest
+from dstrain.data.hashing import digest
+from dstrain.data.images import ImageSet
 from dstrain.data.listing import Listing
 from dstrain.errors import UserError
 

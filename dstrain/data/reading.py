@@ -16,7 +16,7 @@ from dstrain.data.images import ImageSet
 from dstrain.data.order import Draws
 from dstrain.data.source import Source
 from dstrain.data.transfer import HostBatch
-from dstrain.errors import UserError
+from dstrain.errors import EvaluationError, UserError
 
 MAX_REPLACEMENTS = 20
 LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[1]))
@@ -81,6 +81,14 @@ def read_batch(source: Source, picks: Sequence[tuple[int, Draws]], *, replace: b
                     samples.append(_replacement(source, index, draws, side))
         batch = source.stack(samples or [_replacement(source, 0, Draws("filler"), side)])
     return HostBatch(batch, unreadable, counts=bool(samples))
+
+
+def require_enough_readable(split: str, unreadable: int, total: int, share: float, hint: str) -> None:
+    if unreadable > min(share * total, total - 1):
+        raise EvaluationError(
+            f"dataloader.{split}: {unreadable} of {total} samples are unreadable, more than "
+            f"dataloader.max_unreadable_share ({share}) allows. {hint}"
+        )
 
 
 def _replacement(source: Source, index: int, draws: Draws, side: int | None) -> Any:

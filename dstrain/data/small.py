@@ -11,7 +11,8 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from dstrain.data.images import ImageSet, digest
+from dstrain.data.hashing import digest
+from dstrain.data.images import ImageSet
 from dstrain.errors import UserError
 
 DIGITS_HELD_OUT_EVERY = 5

@@ -7,7 +7,8 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from dstrain.data.crop import resize
-from dstrain.data.images import ImageSet, digest
+from dstrain.data.hashing import digest
+from dstrain.data.images import ImageSet
 
 DEFAULT_SIDE = 32
 PATTERN_SIDE = 4

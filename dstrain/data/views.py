@@ -70,7 +70,7 @@ class Views(Derived):
         return self.finish(read_batch(self, [(0, Draws("example"))], replace=True, side=None).batch)
 
 
-class Chosen(Derived):
+class Subset(Derived):
     """Some samples of a source."""
 
     def __init__(self, base: Any, indices: Sequence[int]) -> None:

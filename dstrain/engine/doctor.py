@@ -20,6 +20,7 @@ import torch.distributed as dist
 from dstrain import __version__
 from dstrain.engine.precision import DTYPES, best_precision
 from dstrain.engine.start import free_host_memory, this_device
+from dstrain.errors import first_line
 from dstrain.ops import ranks
 
 GIB = 2**30
@@ -72,7 +73,7 @@ def _run(checks: dict[str, Callable[[], Finding]], tick: Callable[[], None]) -> 
             yield topic, check()
         except (RuntimeError, OSError, ImportError) as error:
             remedy = "Install torch, torchvision and torchcodec in releases that fit each other and the driver."
-            yield topic, Finding("FAIL", str(error).strip().partition("\n")[0], remedy)
+            yield topic, Finding("FAIL", first_line(error), remedy)
         tick()
 
 

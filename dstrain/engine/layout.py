@@ -126,7 +126,7 @@ class Layout:
 
             if not AsyncIOBuilder().is_compatible(verbose=False):
                 raise UserError("deepspeed: NVMe offload needs a C++ compiler and libaio (Debian: libaio-dev).")
-            log.info("NVMe offload compiles DeepSpeed's I/O operator on first use, which takes about a minute.")
+            log.info("NVMe offload compiles DeepSpeed's I/O operator on first use, which takes a few minutes.")
             try:
                 Path(parent or tempfile.gettempdir()).mkdir(parents=True, exist_ok=True)
                 self._swap_folder = tempfile.TemporaryDirectory(prefix="dstrain-swap-", dir=parent)

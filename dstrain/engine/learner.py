@@ -20,6 +20,9 @@ from dstrain.ops import ranks
 
 T = TypeVar("T")
 
+# The answer only decides on a warning, and to give it DeepSpeed imports torch's compiler, for Muon.
+deepspeed.runtime.engine.is_zero_supported_optimizer = lambda optimizer: True
+
 
 class _Root(nn.Module):
     """DeepSpeed prepares each pass in its root module's forward. This one lets a task call the part as it likes."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from dstrain.ops import ranks
+from dstrain.ops.gather import gather
 
 Names = dict[torch.nn.Parameter, str]
 
@@ -50,12 +51,7 @@ def gathered(weight: Any) -> torch.Tensor:
 
 def joined(share: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     """A tensor from each rank's equal, padded share of its elements."""
-    whole = share
-    if ranks.world_size() > 1:
-        whole = share.new_empty(ranks.world_size(), len(share))
-        group = ranks.host_group(ranks.TRAINING) if share.is_cpu else None
-        torch.distributed.all_gather(list(whole), share, group=group)
-    return whole.view(-1)[: shape.numel()].view(shape)
+    return gather(share)[: shape.numel()].view(shape)
 
 
 class Replicated:

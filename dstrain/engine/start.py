@@ -1,24 +1,21 @@
 """Starting DeepSpeed and the process group, quietly and without a compiler."""
 
-import ctypes
 import logging
 import os
-import platform
 import socket
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
 
 from dstrain.config.launchers import adopt_launcher
-from dstrain.engine.heap import return_freed_memory
-from dstrain.errors import UserError
+from dstrain.errors import UserError, first_line
 from dstrain.ops import ranks
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_USUAL_TRIM_THRESHOLD, _USUAL_MMAP_MAX = 2**17, 2**16
 
 
 def start_ranks() -> None:
@@ -44,16 +41,6 @@ def this_device() -> torch.device:
         hint = " Each task must see all of its node's: ask for --gpus-per-node." * ("SLURM_PROCID" in os.environ)
         raise UserError(problem + hint)
     return torch.device("cuda", index)
-
-
-def keep_freed_memory(keep: bool = True) -> None:
-    """glibc hands large blocks back to the kernel, so each step would fault all its activations in again."""
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0 if keep else _USUAL_MMAP_MAX)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else _USUAL_TRIM_THRESHOLD)
-        if not keep:
-            return_freed_memory()
 
 
 def free_host_memory() -> int:
@@ -94,7 +81,7 @@ def _join(device: torch.device) -> None:
         store = dist.HashStore() if world_size == 1 else next(dist.rendezvous("env://"))[0]
     except dist.DistNetworkError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        cause = str(error).splitlines()[0]
+        cause = first_line(error)
         raise UserError(f"The ranks cannot meet at {address}. Try another port.\n{cause}") from None
     on_gpu = device.type == "cuda"
     if on_gpu:
@@ -113,10 +100,23 @@ def _start_deepspeed() -> None:
     os.environ.setdefault("DS_ACCELERATOR", this_device().type)
     # DeepSpeed builds offload's operators with the ninja that it installed, which an inactive venv hides.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])
-    import deepspeed
+    with _hidden("mlflow"):  # only for DeepSpeed's autotuner, at the cost of a second
+        import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # Left to find its shared-memory operator compatible, DeepSpeed compiles it for a minute.
     deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed(dist.get_backend(), timeout=ranks.TIMEOUT)
+
+
+@contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    """Importing it fails meanwhile, unless it has been imported already."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(module, None)
+    try:
+        yield
+    finally:
+        if modules[module] is None:
+            del modules[module]

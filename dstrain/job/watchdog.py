@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from dstrain.errors import StopRequestedError
 from dstrain.job.failure import Failure, Testimony, judge, testify
 from dstrain.job.signals import StopRequests
 from dstrain.ops import ranks
@@ -62,6 +63,12 @@ class Job:
     def tick(self) -> None:
         """Report progress, from any thread."""
         self._ticks += 1
+
+    def tick_together(self) -> None:
+        """Report progress at a point that all ranks pass. After a signal to any of them, all stop here."""
+        self.tick()
+        if ranks.sum_numbers({"stop": self.stop_requested})["stop"]:
+            raise StopRequestedError
 
     def watch(self, stall_seconds: float) -> None:
         """From now on, a standstill of this length ends the job."""

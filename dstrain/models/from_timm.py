@@ -8,7 +8,7 @@ import timm
 from torch import nn
 
 from dstrain.config.targets import Recipe, check_params
-from dstrain.errors import UserError, suggest
+from dstrain.errors import UserError, first_line, suggest
 
 
 def timm_recipe(key: str, name: str, params: dict[str, Any]) -> Recipe:
@@ -32,7 +32,7 @@ def timm_recipe(key: str, name: str, params: dict[str, Any]) -> Recipe:
         except (OSError, RuntimeError) as error:
             if not pretrained:
                 raise
-            raise UserError(f"cannot get the pretrained weights of {name}: {str(error).splitlines()[0]}") from None
+            raise UserError(f"cannot get the pretrained weights of {name}: {first_line(error)}") from None
 
     return Recipe(key, create, check_params(key, create, params))
 

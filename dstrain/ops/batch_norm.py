@@ -1,6 +1,8 @@
 """BatchNorm over the batches of all ranks, and with half-precision weights, on any device."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +18,28 @@ from dstrain.ops import ranks
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
+@contextmanager
+def averaging_statistics(norms: Sequence[_BatchNorm]) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with each batch's weight, before its forward pass. The running statistics become the
+    weighted mean of the batches', and nothing else about the layers changes."""
+    before = [(norm.training, norm.momentum, copy.deepcopy(norm.num_batches_tracked)) for norm in norms]
+    seen = 0
+
+    def weigh(weight: int) -> None:
+        nonlocal seen
+        seen += weight
+        for norm in norms:
+            norm.train().momentum = weight / seen
+
+    try:
+        yield weigh
+    finally:
+        for norm, (training, momentum, updates) in zip(norms, before, strict=True):
+            norm.train(training).momentum = momentum
+            if norm.num_batches_tracked is not None and updates is not None:
+                norm.num_batches_tracked.copy_(updates)
 
 
 def adapt_batch_norms(model: nn.Module, *, synchronise: bool, half_weights: bool) -> None:

@@ -8,6 +8,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from dstrain.ops.tensors import product_type
+
 _QUERY_BLOCK = 128
 aten = torch.ops.aten
 
@@ -28,8 +30,7 @@ def document_attention(
     `bounds` holds each document's first token and then the number of tokens, as int32. No document exceeds `longest`.
     A query sees `window` tokens, itself included, and `cap` is the limit of soft-capped scores. 0 turns either off.
     """
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else value.dtype
+    dtype = product_type(value)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     window = window if window < longest else 0
     if _suits_flash(query, value) and not cap:

@@ -12,8 +12,7 @@ def gather(tensor: Tensor) -> Tensor:
     if ranks.world_size() == 1:
         return tensor
     joined = tensor.new_empty(ranks.world_size(), *tensor.shape)
-    group = ranks.host_group(ranks.TRAINING) if tensor.is_cpu else None
-    dist.all_gather(list(joined), tensor.contiguous(), group=group)
+    dist.all_gather(list(joined), tensor.contiguous(), group=ranks.group_for(tensor))
     return joined.flatten(0, 1)
 
 

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from dstrain.ops.tensors import product_type
+
 IGNORED = -100
 # The logits of one chunk. Each chunk reads the whole head three times, so small ones are slow.
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
@@ -27,8 +29,7 @@ def head_loss(
     compiled: bool = False,
 ) -> Tensor:
     """The logits are `scale * linear(hidden)`, soft-capped at `cap` if given. Those of IGNORED targets are skipped."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else weight.dtype
+    dtype = product_type(weight)
     wanted = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (hidden, weight, bias)]
     return _HeadLoss.apply(hidden.flatten(0, -2), weight, bias, targets.flatten(), wanted, dtype, scale, cap, compiled)
 

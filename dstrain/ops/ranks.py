@@ -30,21 +30,21 @@ def host_group(purpose: str, /) -> Any:
     return dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 
-def _group_for(tensor: torch.Tensor) -> Any:
+def group_for(tensor: torch.Tensor) -> Any:
     return host_group(TRAINING) if tensor.is_cpu else None
 
 
 def all_sum(tensor: torch.Tensor) -> torch.Tensor:
     """Sum over the ranks, in place."""
     if world_size() > 1:
-        dist.all_reduce(tensor, group=_group_for(tensor))
+        dist.all_reduce(tensor, group=group_for(tensor))
     return tensor
 
 
 def broadcast(tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
     """Take one rank's values, in place."""
     if world_size() > 1:
-        dist.broadcast(tensor, source, group=_group_for(tensor))
+        dist.broadcast(tensor, source, group=group_for(tensor))
     return tensor
 
 

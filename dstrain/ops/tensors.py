@@ -1,4 +1,4 @@
-"""A module's tensors by name, and giving one new values while it stays the same object."""
+"""A module's tensors by name, their type under autocast, and giving one new values while it stays the same object."""
 
 from typing import Any
 
@@ -19,6 +19,12 @@ def named_tensors(task: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
         if first_names.setdefault(tensor, name) != name:
             aliases[name] = first_names[tensor]
     return {name: tensor for tensor, name in first_names.items()}, aliases
+
+
+def product_type(factor: Tensor) -> torch.dtype:
+    """The type in which torch would multiply with `factor` here, for operators that autocast does not know."""
+    device = factor.device.type
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else factor.dtype
 
 
 def put_values(tensor: Tensor, values: Tensor) -> None:

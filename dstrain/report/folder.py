@@ -23,17 +23,18 @@ from dstrain import __version__
 from dstrain.checkpoint.export import weight_files
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.lock import Lock, lock_folder
+from dstrain.checkpoint.saved_config import CONFIG
 from dstrain.checkpoint.shelf import Shelf
 from dstrain.config.schema import Config
 from dstrain.config.secrets import hide_secrets
-from dstrain.config.yaml_text import dump_yaml, parse_yaml
+from dstrain.config.yaml_text import dump_yaml
 from dstrain.errors import RunError, UserError, name_some
 from dstrain.job.failure import Failure
 from dstrain.ops import ranks
 from dstrain.report.console import LOGGER, Formatter
 from dstrain.tasks.services import Inputs
 
-CONFIG, METRICS, SUMMARY = "configs/config.yaml", "logs/metrics.jsonl", "summary.json"
+METRICS, SUMMARY = "logs/metrics.jsonl", "summary.json"
 INPUTS = "configs/inputs.json"
 _LOG, _ENVIRONMENT = "logs/log.txt", "configs/environment.json"
 _SHARED_DISK_SECONDS = 5
@@ -188,11 +189,6 @@ class RunFolder:
     def _write(self, name: str, text: str) -> None:
         with _writing(self.local / name):
             Location.parse(self.local / name).replace(text.encode())
-
-
-def saved_settings(run: Location) -> Any:
-    """A run's config as it stands in the file, unchecked."""
-    return parse_yaml((run / CONFIG).read().decode("utf-8-sig"), str(run / CONFIG))
 
 
 def model_description(config: Config, inputs: Inputs) -> dict[str, str]:

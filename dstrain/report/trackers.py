@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
 
+from dstrain.checkpoint.location import Location
+from dstrain.checkpoint.saved_config import saved_settings
 from dstrain.config.secrets import leaves
-from dstrain.config.yaml_text import parse_yaml
 from dstrain.errors import UserError
-from dstrain.report.folder import CONFIG, RunFolder
+from dstrain.report.folder import RunFolder
 
 RUN_IDS = "configs/trackers.json"
 PROJECT = "dstrain"
@@ -88,7 +89,7 @@ class Trackers:
     """They are fed from a thread, and one that fails is dropped: a server's trouble must not cost a run."""
 
     def __init__(self, names: Sequence[str], folder: RunFolder) -> None:
-        config = parse_yaml((folder.local / CONFIG).read_text(encoding="utf-8"), CONFIG)
+        config = saved_settings(Location.parse(folder.local))
         ids_file = folder.location / RUN_IDS
         ids = json.loads(ids_file.read()) if folder.steps and ids_file.exists() else {}
         self._open: dict[str, Wandb | Mlflow] = {}

@@ -2,16 +2,16 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from dstrain.data.loader import EvalLoader
-from dstrain.errors import EvaluationError, StopRequestedError
+from dstrain.data.reading import require_enough_readable
 from dstrain.job import Job
 from dstrain.ops import ranks
-from dstrain.ops.batch_norm import batch_norms
+from dstrain.ops.batch_norm import averaging_statistics, batch_norms
 from dstrain.solver.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,8 @@ class Evaluator:
         task, sums, unreadable = self.trainer.task, Counter[str](), []
         task.before_evaluation()
         with self.trainer.evaluating():
-            for item in until_stopped(self.loader, self.job):
+            for item in self.loader:
+                self.job.tick_together()
                 # A filler batch runs too, because under ZeRO-3 each forward pass needs every rank.
                 result: dict[str, Any] = self.trainer.infer(partial(task.evaluate, item.batch))
                 sums.update({name: float(total) for name, total in result.items()} if item.counts else {})
@@ -48,39 +49,17 @@ class Evaluator:
             totals.update(rank_sums)
         for line in unreadable if name_unreadable else []:
             log.warning(f"Unreadable validation sample, left out of the metrics: {line}")
-        if len(unreadable) > self.max_unreadable_share * (totals["count"] + len(unreadable)) or not totals["count"]:
-            raise EvaluationError(
-                f"dataloader.val: {len(unreadable)} samples are unreadable, more than dataloader.max_unreadable_share "
-                f"({self.max_unreadable_share}) allows. The first is {unreadable[0]}"
-            )
+        total, example = round(totals["count"]) + len(unreadable), f"The first is {''.join(unreadable[:1])}"
+        require_enough_readable("val", len(unreadable), total, self.max_unreadable_share, example)
         return task.summarise(dict(totals)) | ({"unreadable": len(unreadable)} if unreadable else {})
-
-
-def until_stopped(items: Iterable[Any], job: Job) -> Iterator[Any]:
-    for item in items:
-        job.tick()
-        if ranks.sum_numbers({"stop": job.stop_requested})["stop"]:
-            raise StopRequestedError
-        yield item
 
 
 def recompute_statistics(trainer: Trainer, batches: Iterable[Any], job: Job) -> None:
     """Set each learning BatchNorm's statistics to the plain mean of those of `batches`."""
-    momenta = {norm: norm.momentum for norm in batch_norms(trainer.task) if norm.training}
-    counters = [
-        (norm.num_batches_tracked, norm.num_batches_tracked.clone())
-        for norm in momenta
-        if norm.num_batches_tracked is not None
-    ]
-    with trainer.evaluating():
-        try:
-            for seen, batch in enumerate(until_stopped(batches, job)):
-                for norm in momenta:
-                    norm.train().momentum = 1 / (seen + 1)
-                trainer.infer(partial(trainer.task.evaluate, batch))
-            trainer.buffers.synchronise()
-        finally:
-            for norm, momentum in momenta.items():
-                norm.momentum = momentum
-            for counter, updates in counters:
-                counter.copy_(updates)
+    learning = [norm for norm in batch_norms(trainer.task) if norm.training]
+    with trainer.evaluating(), averaging_statistics(learning) as weigh:
+        for batch in batches:
+            job.tick_together()
+            weigh(1)
+            trainer.infer(partial(trainer.task.evaluate, batch))
+        trainer.buffers.synchronise()

@@ -25,17 +25,14 @@ def examine(work: Work, phase: Phase | None) -> bool:
     config, weights = request.config, None
     needs_weights = not phase or phase.needs_weights
     if needs_weights and (request.load_path or folder.holds_a_run):
-        # As in training, --auto_resume makes the run's own checkpoint win.
-        own = request.auto_resume and folder.steps
-        weights = open_weights(folder.location if own else request.load_path or folder.location)
+        weights = open_weights(request.load_path or folder.location)
     setup = set_up(_for_inference(config), work.parts, layout, None, pretrained=False, trains=False)
     assembly, batches = setup.assembly, setup.batches
     if needs_weights and not (weights := weights or assembly.task.starting_weights()):
         what = f"--phase {request.phase}" if phase else "--evaluate"
         raise UserError(f"{what} needs weights, but {folder.location} has none and no --load_path was given.")
     if not phase:
-        size = config.dataloader.eval_batch_size or batches.micro_batch_size
-        loader = job.cleanup.enter_context(closing(validation_loader(config, assembly.val_set, layout.device, size)))
+        loader = job.cleanup.enter_context(closing(validation_loader(config, assembly.val_set, layout.device, batches)))
     trainer = job.cleanup.enter_context(closing(setup.trainer()))
     assembly.task.solver = SolverServices(config, assembly, trainer, job, folder.location, folder.location)
     if weights:

@@ -18,7 +18,10 @@ def _common(config: Config, device: torch.device) -> dict[str, Any]:
     return {"seed": config.seed, "device": device, "num_workers": workers, "local_ranks": ranks.local_ranks()}
 
 
-def validation_loader(config: Config, dataset: Any, device: torch.device, size: int) -> EvalLoader:
+def validation_loader(
+    config: Config, dataset: Any, device: torch.device, batches: BatchLayout, size: int | None = None
+) -> EvalLoader:
+    size = size or config.dataloader.eval_batch_size or batches.micro_batch_size
     return EvalLoader(
         dataset, rank=ranks.rank(), world_size=ranks.world_size(), batch_size=size, **_common(config, device)
     )
@@ -34,8 +37,7 @@ class Loaders:
         self.image_size: Callable[[int], int] | None = self._size_at if self._sizes else None
         common: dict[str, Any] = _common(config, device) | {"shuffle": config.dataloader.shuffle}
         self.train = TrainLoader(train_set, batches, image_size=self.image_size, **common)
-        size = config.dataloader.eval_batch_size or batches.micro_batch_size
-        self.val = None if val_set is None else validation_loader(config, val_set, device, size)
+        self.val = None if val_set is None else validation_loader(config, val_set, device, batches)
         self._calibration_updates = math.ceil((solver.precise_bn_samples or 0) / batches.global_batch_size)
         self.calibration = TrainLoader(train_set, batches, **common) if self._calibration_updates else None
         self._stream: Iterator[Update] | None = None

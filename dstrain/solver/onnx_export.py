@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from dstrain.checkpoint.location import Location
-from dstrain.errors import RunError, UserError, needing_extra
+from dstrain.errors import RunError, UserError, first_line, needing_extra
 from dstrain.tasks.services import Inputs
 
 TOLERANCE = 1e-3
@@ -51,7 +51,7 @@ def export_onnx(model: nn.Module, trained_on: Inputs, inputs: Sequence[Input], o
             expected = [dict(_named(model.eval()(*trial), "output")) for trial in trials]
     except (TypeError, RuntimeError, ValueError, IndexError, AssertionError) as error:
         given = " and ".join("x".join(map(str, shape)) for shape, _ in inputs)
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise UserError(f"The model does not take {given}: {cause}\nGive --input once for each argument.") from None
     if not expected[0]:
         raise UserError("The model returns no tensors.")
@@ -105,7 +105,7 @@ def _convert(model: nn.Module, example: tuple[Tensor, ...], inputs: list[str], o
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = first_line(error.__cause__ or error)
         raise RunError(f"PyTorch cannot turn this model into ONNX: {cause}") from None
 
 

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.matching import fill_module
+from dstrain.checkpoint.saved_config import CONFIG, saved_settings
 from dstrain.checkpoint.weights import open_weights
 from dstrain.config.loading import finish_config, load_config
 from dstrain.config.remote import marked
@@ -17,7 +18,7 @@ from dstrain.config.secrets import HIDDEN
 from dstrain.config.targets import check_params
 from dstrain.errors import UserError
 from dstrain.ops import accelerate_depthwise
-from dstrain.report.folder import CONFIG, INPUTS, saved_settings
+from dstrain.report.folder import INPUTS
 from dstrain.solver.assembly import assemble, build_task
 from dstrain.tasks import Task
 from dstrain.tasks.services import Inputs, Prediction

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from dstrain.checkpoint.location import Location
+from dstrain.checkpoint.saved_config import CONFIG, saved_settings
 from dstrain.checkpoint.shelf import checkpoints_at
 from dstrain.config.schema import Config
 from dstrain.config.secrets import hide_secrets
@@ -15,7 +16,7 @@ from dstrain.engine.start import this_device
 from dstrain.errors import UserError
 from dstrain.job import Job
 from dstrain.ops import ranks
-from dstrain.report.folder import CONFIG, RunFolder, saved_settings
+from dstrain.report.folder import RunFolder
 from dstrain.solver.batches import batch_layout
 from dstrain.solver.examining import examine
 from dstrain.solver.optimizers import Part, parts_of
@@ -38,7 +39,7 @@ def run(request: Request, job: Job) -> bool:
     job.on_failure(lambda _: layout.close())
     _tune_kernels(config.solver.deterministic)
     phase = None if request.phase == "eval" else _find_phase(config, request.phase)
-    if phase and phase.work and _only_began_the_run(request):
+    if request.load_path and _own_weights_win(request, phase):
         request = replace(request, load_path=None)
     if phase and phase.trains:
         parts, folder = require_trainable(config), _claim(request.folder / request.phase, job)
@@ -58,12 +59,14 @@ def run(request: Request, job: Job) -> bool:
     return finished
 
 
-def _only_began_the_run(request: Request) -> bool:
-    """A phase is often started with the training's own command, whose --load_path named its starting weights."""
-    if not (request.load_path and checkpoints_at(request.folder) and (request.folder / CONFIG).exists()):
+def _own_weights_win(request: Request, phase: Phase | None) -> bool:
+    """Evaluation and phases are often started with the training's own command, whose --load_path only began the run."""
+    if not (checkpoints_at(request.folder) and (request.folder / CONFIG).exists()):
         return False
+    if request.auto_resume and not (phase and phase.trains):  # such a phase resumes in a folder of its own
+        return True
     began_from = saved_settings(request.folder).get("load_path")
-    return began_from == hide_secrets(request.config.load_path)
+    return bool(phase and phase.work) and began_from == hide_secrets(request.config.load_path)
 
 
 def _claim(location: Location, job: Job) -> RunFolder:

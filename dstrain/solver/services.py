@@ -13,7 +13,6 @@ from dstrain.checkpoint.manifest import OPTIMIZER, WEIGHTS
 from dstrain.checkpoint.saver import Slot
 from dstrain.config.schema import Config
 from dstrain.engine.state import whole_weights
-from dstrain.errors import StopRequestedError
 from dstrain.job import Job
 from dstrain.ops import ranks
 from dstrain.report.console import work_bar
@@ -35,8 +34,7 @@ class SolverServices:
         self.sync_bn = config.solver.sync_bn
 
     def batches(self, dataset: Any, batch_size: int | None = None) -> Iterator[tuple[Any, bool]]:
-        size = batch_size or self.config.dataloader.eval_batch_size or self._trainer.batches.micro_batch_size
-        with closing(validation_loader(self.config, dataset, self.device, size)) as loader:
+        with closing(validation_loader(self.config, dataset, self.device, self._trainer.batches, batch_size)) as loader:
             for item in loader:
                 self.tick()
                 yield item.batch, item.counts
@@ -76,9 +74,7 @@ class SolverServices:
             (folder / "model.safetensors").replace(safetensors.torch.save(model.state_dict()))
 
     def tick(self) -> None:
-        self._job.tick()
-        if ranks.sum_numbers({"stop": self._job.stop_requested})["stop"]:
-            raise StopRequestedError
+        self._job.tick_together()
 
     def bar(self, description: str) -> Any:
         return work_bar(description)

@@ -9,9 +9,9 @@ from dstrain.checkpoint.location import Location
 from dstrain.config.schema import Config
 from dstrain.data.images import ImageSet
 from dstrain.data.loader import BatchLayout
+from dstrain.engine.heap import keep_freed_memory
 from dstrain.engine.layout import Layout
 from dstrain.engine.sharded_build import fill, is_hollow, sharded_build
-from dstrain.engine.start import keep_freed_memory
 from dstrain.errors import UserError, name_some, suggest
 from dstrain.ops import accelerate_depthwise, ranks
 from dstrain.solver.assembly import Assembly, assemble
@@ -23,15 +23,19 @@ from dstrain.solver.planning.options import Option
 from dstrain.solver.planning.planner import Planner
 from dstrain.solver.trainer import Trainer
 from dstrain.tasks import Task
+from dstrain.tasks.base import outside_parts
 
 
 @dataclass(frozen=True)
 class Setup:
-    assembly: Assembly
     planner: Planner
     plan: Option
     batches: BatchLayout
     frozen_norms: list[nn.Module]
+
+    @property
+    def assembly(self) -> Assembly:
+        return self.planner.assembly
 
     def trainer(self) -> Trainer:
         planner = self.planner
@@ -70,7 +74,7 @@ def set_up(
         keep_freed_memory(False)
     total = config.dataloader.global_batch_size or 0
     batches = BatchLayout(ranks.rank(), ranks.world_size(), total, plan.micro_batch_size)
-    return Setup(assembly, planner, plan, batches, frozen_norms)
+    return Setup(planner, plan, batches, frozen_norms)
 
 
 def _assemble_sharded(config: Config, layout: Layout, pretrained: bool) -> Assembly:
@@ -96,8 +100,7 @@ def prepare(task: Task, parts: dict[str, Part]) -> list[nn.Module]:
     norms = [
         n for name, part in parts.items() for n in freeze(f"{part.key}.freeze", modules[name], part.settings.freeze)
     ]
-    in_parts = {parameter for module in modules.values() for parameter in module.parameters()}
-    if strays := [name for name, p in task.named_parameters() if p.requires_grad and p not in in_parts]:
+    if strays := [name for name, parameter in outside_parts(task).items() if parameter.requires_grad]:
         raise UserError(f"task: no optimizer trains {name_some(strays)}. Freeze them, or list them in parts().")
     accelerate_depthwise(task)
     return norms

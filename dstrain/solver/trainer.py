@@ -28,7 +28,7 @@ from dstrain.engine.state import State, whole_weights
 from dstrain.ops import ranks
 from dstrain.ops.batch_norm import adapt_batch_norms
 from dstrain.solver.optimizers import Part, build_optimizer, follow_shards
-from dstrain.tasks.base import MAIN, Loss, Pass, Step, Task
+from dstrain.tasks.base import MAIN, Loss, Pass, Step, Task, outside_parts
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -175,16 +175,16 @@ def _without_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
 
 def _put_on_device(task: Task, layout: Layout) -> None:
     """But for the weights that ZeRO-3 shards, which its learners place."""
-    in_parts = {parameter for part in task.parts().values() for parameter in part.parameters()}
+    outside = dict.fromkeys(outside_parts(task).values())
     for parameter in task.parameters():
-        if parameter not in in_parts:
+        if parameter in outside:
             place(parameter, layout.device)
         elif layout.stage < 3:
             place(parameter, layout.device, layout.weight_type)
     for buffer in task.buffers():
         buffer.data = buffer.data.to(layout.device)
     if ranks.world_size() > 1:
-        together([*task.buffers(), *(p for p in task.parameters() if p not in in_parts)], ranks.broadcast)
+        together([*task.buffers(), *outside], ranks.broadcast)
 
 
 def _adapt(task: Task, solver: Solver, layout: Layout) -> None:

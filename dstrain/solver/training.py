@@ -6,10 +6,10 @@ from typing import Any
 
 from dstrain.checkpoint.weights import open_weights
 from dstrain.config.schema import Config
+from dstrain.config.sizes import in_units
 from dstrain.config.targets import resolve
 from dstrain.data.loader import BatchLayout
 from dstrain.engine.layout import Layout
-from dstrain.engine.recompute.budget import in_units
 from dstrain.ops import ranks
 from dstrain.report.folder import RunFolder
 from dstrain.solver.identity import describe_run

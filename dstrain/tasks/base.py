@@ -139,3 +139,9 @@ class Task(nn.Module):
     def probe(self, batch: Any) -> int:
         """Run the model on a few samples and return how many, so that its operations can be counted."""
         return 0
+
+
+def outside_parts(task: Task) -> dict[str, nn.Parameter]:
+    """The parameters that no optimizer has, by name."""
+    inside = {parameter for part in task.parts().values() for parameter in part.parameters()}
+    return {name: parameter for name, parameter in task.named_parameters() if parameter not in inside}

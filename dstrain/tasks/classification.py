@@ -13,11 +13,11 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count, Fraction, NonNegative
-from dstrain.data.each_file import each_file
 from dstrain.data.folder import UnlabelledImages
 from dstrain.errors import UserError
 from dstrain.ops.class_token import skip_unread_tokens
 from dstrain.tasks.base import Loss, Step, Task
+from dstrain.tasks.previews import stretched
 from dstrain.tasks.services import Prediction
 
 Batch = Sequence[Tensor]
@@ -72,20 +72,14 @@ class Classification(Task):
 
     def predict(self, request: Prediction, top: Count = 5, batch_size: Count = 16) -> Iterator[str]:
         """One JSON line for each image, with its likeliest classes."""
-        known, names = request.trained_on, dict(enumerate(request.trained_on.classes or []))
-        grey, device = known.channels == 1, request.device
-        for file, logits in each_file(
-            self.model, request.inputs, known.preprocessing, grey=grey, batch_size=batch_size, device=device
-        ):
+        names = dict(enumerate(request.trained_on.classes or []))
+        for file, logits in request.each_image(self.model, batch_size):
             chances, labels = logits.softmax(dim=0).topk(min(top, len(logits)))
             found = {str(names.get(k, k)): round(p, 4) for k, p in zip(labels.tolist(), chances.tolist(), strict=True)}
             yield json.dumps({"file": file, "label": next(iter(found)), "probabilities": found}, ensure_ascii=False)
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
-        images = unpack(batch)[0][:16].float()
-        if images.ndim != 4 or images.shape[1] not in (1, 3):
-            return {}
-        return {"input": (images - images.min()) / (images.max() - images.min()).clamp(min=1e-6)}
+        return stretched("input", unpack(batch)[0][:16])
 
     def probe(self, batch: Batch) -> int:
         return len(self.model(unpack(batch)[0][:2]))

@@ -1,6 +1,6 @@
 """What the solver offers to a task, and what `dstrain predict` asks of one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dstrain.checkpoint.location import Location
 from dstrain.config.schema import Config
+from dstrain.data.each_file import each_file
 from dstrain.data.images import Preprocessing
 
 T = TypeVar("T")
@@ -84,3 +85,8 @@ class Prediction:
     """A folder for files, which may not exist yet."""
     device: torch.device
     trained_on: Inputs
+
+    def each_image(self, work: Callable[[Tensor], Iterable[T]], batch_size: int) -> Iterator[tuple[str, T]]:
+        """The name of each image that `inputs` name, with its part of what `work` gives for its batch."""
+        preprocessing, grey = self.trained_on.preprocessing, self.trained_on.channels == 1
+        return each_file(work, self.inputs, preprocessing, grey=grey, batch_size=batch_size, device=self.device)

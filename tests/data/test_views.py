@@ -15,7 +15,7 @@ from dstrain.data.folder import ImageFolder, UnlabelledImages
 from dstrain.data.hue_blur import blur, hue
 from dstrain.data.loader import BatchLayout, TrainLoader
 from dstrain.data.order import Draws
-from dstrain.data.views import Chosen, Views
+from dstrain.data.views import Subset, Views
 from dstrain.errors import UserError
 
 JITTER = {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1, "probability": 0.8}
@@ -92,7 +92,7 @@ def test_an_epoch_can_be_given_its_order(folder):
     assert images.augment is STRONG
     with pytest.raises(UserError, match="gave 11 samples"):
         read(images, order=order[1:])
-    assert set(read(Chosen(Views(images), [7, 2] * 6))[0].indices.tolist()) == {2, 7}
+    assert set(read(Subset(Views(images), [7, 2] * 6))[0].indices.tolist()) == {2, 7}
 
 
 class Noise:

@@ -107,7 +107,8 @@ def environment(extra=None, gpu=False):
         if gpu
         else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
     )
-    return os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{ROOT}"} | hardware | (extra or {})
+    python = {"PYTHONPATH": f"{ROOT / 'tests'}:{ROOT}", "PYTHONDONTWRITEBYTECODE": ""}
+    return os.environ | python | hardware | (extra or {})
 
 
 def deepspeed(ranks, script=TRAIN_NET):

@@ -5,11 +5,13 @@ import os
 import sys
 from pathlib import Path
 
-from dstrain.cli.train import execute, read_request, start_job
+from dstrain.cli.rank import start_job
+from dstrain.cli.train import execute
 from dstrain.errors import RunError, UserError
 from dstrain.job.failure import Failure
 from dstrain.ops import ranks
 from dstrain.report import reporter
+from support.request import read_request
 
 job = start_job()
 reporter.draw_curves = lambda rows, path: None  # it takes longer than these runs

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dstrain.data.reading import cause_of
 from dstrain.errors import UserError, needing_extra
 
 MESH_SUFFIXES = (".off", ".obj", ".ply", ".stl")
@@ -25,8 +26,7 @@ def reading(file: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        raise UserError(f"{file} cannot be read: {cause}") from None
+        raise UserError(f"{file} cannot be read: {cause_of(error)}") from None
 
 
 def read_points(file: Path, most: int) -> np.ndarray:

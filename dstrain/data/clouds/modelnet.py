@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from dstrain.data.clouds.files import read_text, reading
-from dstrain.data.files import files_below
+from dstrain.data.listing import files_below
 from dstrain.errors import UserError, needing_extra, suggest
 
 log = logging.getLogger(__name__)

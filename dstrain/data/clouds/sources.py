@@ -19,8 +19,8 @@ from dstrain.data.clouds.files import (
     require_readers,
 )
 from dstrain.data.clouds.pairs import PairSet
-from dstrain.data.files import files_below
-from dstrain.data.images import digest
+from dstrain.data.hashing import digest
+from dstrain.data.listing import files_below
 from dstrain.data.order import Draws
 from dstrain.errors import UserError
 

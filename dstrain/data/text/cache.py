@@ -13,7 +13,7 @@ import numpy as np
 from filelock import FileLock
 from xxhash import xxh3_64
 
-from dstrain.data.images import digest
+from dstrain.data.hashing import digest
 from dstrain.errors import UserError
 
 VERSION = 1

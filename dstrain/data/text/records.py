@@ -14,12 +14,13 @@ from typing import Any, TextIO
 
 import fsspec
 
-from dstrain.data.listing import is_stray
+from dstrain.data.listing import files_below
 from dstrain.errors import UserError, name_some
 
 BLOCK_CHARACTERS = 2**16
 _JSON, _TEXT = (".jsonl", ".ndjson", ".json"), (".txt", ".text", ".md", ".rst")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
+_ENDINGS = tuple(kind + compression for kind in _JSON + _TEXT for compression in ("", *_COMPRESSIONS))
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _UP_TO_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -56,15 +57,10 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
         if not (matches := [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))):
             raise UserError(f"{pattern} does not exist.")
         for path in map(Path, matches):
-            if not (found := _files_below(path) if path.is_dir() else [path]) and len(matches) == 1:
+            if not (found := files_below(path, _ENDINGS) if path.is_dir() else [path]) and len(matches) == 1:
                 raise UserError(f"{path} holds no file that ends in {', '.join(_TEXT + _JSON)}.")
             files += found
     return list(dict.fromkeys(file.absolute() for file in files))
-
-
-def _files_below(folder: Path) -> list[Path]:
-    own = (path for path in folder.rglob("*") if not any(map(is_stray, path.relative_to(folder).parts)))
-    return sorted(path for path in own if _kind(path) in _JSON + _TEXT and path.is_file())
 
 
 def _kind(file: Path) -> str:

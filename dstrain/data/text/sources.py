@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dstrain.config.schema import Count, Fraction, Patterns
-from dstrain.data.images import digest
+from dstrain.data.hashing import digest
 from dstrain.data.listing import index_folder
 from dstrain.data.text.cache import Append, Entry, cached
 from dstrain.data.text.encoding import Encoder

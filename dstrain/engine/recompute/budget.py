@@ -2,12 +2,13 @@
 
 import logging
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch import nn
 
+from dstrain.config.sizes import in_units
 from dstrain.engine.recompute.choice import choose, leanest
 from dstrain.engine.recompute.tape import Precedent, Tape
 from dstrain.engine.recompute.trace import Trace
@@ -88,9 +89,3 @@ class Budget:
             del self._choices[next(iter(self._choices))]
         self._choices[graph] = _Choice(kept, trace.seconds, known.timings + 1 if known else 1)
         return self._choices[graph]
-
-
-def in_units(size: float, rounding: Callable[[float], int] = round) -> str:
-    """As it can be written in a config."""
-    unit, scale = next(((u, s) for u, s in [("GiB", 2**30), ("MiB", 2**20)] if size >= s), ("KiB", 2**10))
-    return f"{rounding(size / scale * 10) / 10:g}{unit}"

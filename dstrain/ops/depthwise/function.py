@@ -15,6 +15,7 @@ from torch.utils.flop_counter import register_flop_formula
 from dstrain.ops.depthwise import direct
 from dstrain.ops.depthwise.choice import can_gain, choose
 from dstrain.ops.depthwise.problem import Problem, empty_output, is_channels_last
+from dstrain.ops.tensors import product_type
 
 
 def depthwise_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -28,7 +29,7 @@ def depthwise_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
         return direct.conv2d(x, weight, bias)
     if x.dim() == 3:
         return depthwise_conv2d(x[None], weight, bias)[0]
-    cast = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    cast = x.to(product_type(x))
     if not torch.compiler.is_compiling() and _stock_is_best(cast, weight):
         return direct.conv2d(cast, weight.to(cast.dtype), None if bias is None else bias.to(cast.dtype))
     y = _convolve(cast, weight)

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from dstrain.checkpoint.location import Location
-from dstrain.engine.recompute.budget import in_units
+from dstrain.config.sizes import in_units
 from dstrain.errors import UserError
 from dstrain.ops import ranks
 from dstrain.solver.planning.options import Option

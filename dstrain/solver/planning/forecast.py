@@ -6,11 +6,11 @@ from dataclasses import fields
 import torch
 
 from dstrain.config.schema import Component, Config
+from dstrain.config.sizes import in_units
 from dstrain.config.targets import resolve
 from dstrain.data import DATASETS
 from dstrain.data.images import ImageSet
 from dstrain.engine.layout import choose_layout
-from dstrain.engine.recompute.budget import in_units
 from dstrain.errors import UserError
 from dstrain.ops.tensors import parameters_on_meta
 from dstrain.solver.assembly import assemble

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from dstrain.config.schema import Config
+from dstrain.config.sizes import in_units
 from dstrain.engine.footprint import Elements, Footprint, footprint
 from dstrain.engine.layout import Layout
-from dstrain.engine.recompute.budget import in_units
 from dstrain.engine.sharded_build import is_hollow
-from dstrain.errors import UserError
+from dstrain.errors import UserError, first_line
 from dstrain.ops.batch_norm import batch_norms
 from dstrain.solver.assembly import Assembly
 from dstrain.solver.batches import batch_layout
@@ -20,7 +20,7 @@ from dstrain.solver.planning.hardware import Hardware
 from dstrain.solver.planning.options import MARGIN, Costs, Option
 from dstrain.solver.planning.workload import Workload, measure, sample_batch
 from dstrain.tasks import Step
-from dstrain.tasks.base import MAIN
+from dstrain.tasks.base import MAIN, outside_parts
 
 # Up to here the measured pass runs on a real copy of the weights, which works for any model.
 _REAL_BYTES = 2**28
@@ -82,8 +82,7 @@ class Planner:
         config, task, count = self.config, self.assembly.task, self.hardware.ranks
         layout = self.layout.as_bundled(name) if config.deepspeed == "auto" else self.layout
         elements = {part: Elements.of(module) for part, module in task.parts().items()}
-        in_parts = {parameter for module in task.parts().values() for parameter in module.parameters()}
-        state = Footprint(sum(t.nbytes for t in [*task.parameters(), *task.buffers()] if t not in in_parts))
+        state = Footprint(sum(tensor.nbytes for tensor in [*outside_parts(task).values(), *task.buffers()]))
         for part, counted in elements.items():
             slots, averaged = state_slots(self.parts[part].optimizer), part == MAIN and bool(config.solver.ema)
             state += footprint(counted, layout.zero, count, *layout.widths, slots, averaged, not self.hardware.on_gpu)
@@ -122,7 +121,7 @@ class Planner:
                 batch = sample_batch(task, dataset, samples, max(loader.progressive_sizes, default=None), self.device)
                 return measure(task, batch, samples, step, self.layout.precision, self.device, real=real)
             except Exception as error:  # a real fault comes up again in the first update
-                cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+                cause = first_line(error)
         if self.config.solver.memory_limit:
             raise UserError(
                 f"solver.memory_limit cannot be planned for, because a trial pass failed: {cause}\nWithout it, set "

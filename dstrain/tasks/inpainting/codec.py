@@ -19,7 +19,7 @@ from dstrain.ops import ranks
 from dstrain.tasks.base import MAIN, Loss, Pass, Step, WholeWeights
 from dstrain.tasks.inpainting import metrics
 from dstrain.tasks.inpainting.base import PREVIEWED, Inpainting
-from dstrain.tasks.inpainting.data import Batch, Masking, unit
+from dstrain.tasks.inpainting.data import Batch, Masking, zero_to_one
 from dstrain.tasks.inpainting.perceptual import Perceptual, PerceptualLosses, summed_l1
 
 DISCRIMINATOR = "discriminator"
@@ -123,7 +123,7 @@ class CodecTraining(Inpainting):
     def evaluate(self, batch: Batch) -> dict[str, Tensor | float]:
         truth, made = self._reconstruct(batch)
         loss = self._weighted(self._early_terms(truth, made, hole_share=1.0))
-        return metrics.measure(unit(made.images), unit(truth), batch.known) | {"loss": loss}
+        return metrics.measure(zero_to_one(made.images), zero_to_one(truth), batch.known) | {"loss": loss}
 
     def summarise(self, sums: dict[str, float]) -> dict[str, float]:
         return metrics.means(sums)
@@ -132,7 +132,7 @@ class CodecTraining(Inpainting):
         batch = Batch._make(part[:PREVIEWED] for part in batch)
         truth, made = self._reconstruct(batch)
         pictures = {"input": truth, "reference": black_out(truth, batch.known), "reconstruction": made.images}
-        return {name: unit(images) for name, images in pictures.items()} | {"known": batch.known.float()}
+        return {name: zero_to_one(images) for name, images in pictures.items()} | {"known": batch.known.float()}
 
     def probe(self, batch: Batch) -> int:
         return len(self._reconstruct(Batch._make(part[:2] for part in batch))[0])
@@ -153,7 +153,7 @@ class CodecTraining(Inpainting):
 
     def _late_terms(self, truth: Tensor, images: Tensor, holes: Tensor) -> dict[str, Tensor]:
         terms = {"adversarial": _doubt(self.discriminator(images))} if self.discriminator else {}
-        return terms | (self.perceptual(unit(images), unit(truth), holes) if self.perceptual else {})
+        return terms | (self.perceptual(zero_to_one(images), zero_to_one(truth), holes) if self.perceptual else {})
 
     def _weighted(self, terms: dict[str, Tensor]) -> Tensor:
         return torch.stack([getattr(self.loss_weights, name) * total for name, total in terms.items()]).sum()

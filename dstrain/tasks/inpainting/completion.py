@@ -23,7 +23,7 @@ from dstrain.ops import ranks
 from dstrain.tasks.base import MAIN, Loss, Step, WholeWeights
 from dstrain.tasks.inpainting import metrics
 from dstrain.tasks.inpainting.base import PREVIEWED, Inpainting
-from dstrain.tasks.inpainting.data import Batch, Masking, unit
+from dstrain.tasks.inpainting.data import Batch, Masking, zero_to_one
 from dstrain.tasks.inpainting.files import fill_files
 from dstrain.tasks.inpainting.filling import completions
 from dstrain.tasks.inpainting.learned_metrics import LearnedMetric, LearnedMetrics
@@ -103,7 +103,7 @@ class Completion(Inpainting):
         return Loss((surprise * missing).sum(), per="patches", terms={"accuracy": (hits & missing).sum()})
 
     def evaluate(self, batch: Batch) -> dict[str, Tensor | float]:
-        truth, holes, (first, second) = unit(batch.images), ~batch.known, self._completions(batch)
+        truth, holes, (first, second) = zero_to_one(batch.images), ~batch.known, self._completions(batch)
         sums = metrics.measure(first, truth, batch.known, self.by_hole_share)
         for name, values in zip(("loss", "accuracy"), self._score(batch), strict=True):
             sums |= metrics.sum_of_some(name, values, self._missing(batch))
@@ -119,7 +119,7 @@ class Completion(Inpainting):
         rebuilt = codec(batch.images, torch.ones_like(batch.known), batch.known).images
         given = {"input": batch.images, "masked": black_out(batch.images, batch.known), "reconstruction": rebuilt}
         drawn = {f"completion_{number}": images for number, images in enumerate(self._completions(batch), start=1)}
-        return {name: unit(images) for name, images in given.items()} | drawn
+        return {name: zero_to_one(images) for name, images in given.items()} | drawn
 
     def probe(self, batch: Batch) -> int:
         return len(self.model(batch.images[:1], batch.known[:1])[0])
@@ -158,6 +158,6 @@ class Completion(Inpainting):
             return max(ranks.gather_objects(rounds))  # under ZeRO-3 each pass needs every rank
 
         return [
-            unit(complete(self.model, batch.images, batch.known, chances, self.sampling, agree))
+            zero_to_one(complete(self.model, batch.images, batch.known, chances, self.sampling, agree))
             for chances in batch.chances.unbind(dim=1)
         ]

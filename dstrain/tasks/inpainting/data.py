@@ -103,6 +103,6 @@ def _own_image(sample: Any) -> Tensor:
     return (2 * image - 1).expand(3, -1, -1)
 
 
-def unit(images: Tensor) -> Tensor:
+def zero_to_one(images: Tensor) -> Tensor:
     """From -1…1 to 0…1."""
     return (images.float().clamp(-1, 1) + 1) / 2

@@ -11,7 +11,7 @@ from torch import Tensor
 from dstrain.data import crop
 from dstrain.models.put.sampling import Sampling, complete
 from dstrain.models.put.transformer import UqTransformer
-from dstrain.tasks.inpainting.data import unit
+from dstrain.tasks.inpainting.data import zero_to_one
 
 CONTEXT = 2  # the side of what the model sees, over the extent of the holes
 DRAWS_AT_ONCE = 8
@@ -28,7 +28,7 @@ def completions(
         count = min(DRAWS_AT_ONCE, draws - first)
         chances = torch.from_numpy(random.random((count, patches), np.float32)).to(device)
         filled = complete(model, small.expand(count, -1, -1, -1), known.expand(count, -1, -1, -1), chances, sampling)
-        for pixels in rearrange((255 * unit(filled)).round().byte(), "b c h w -> b h w c").cpu().numpy():
+        for pixels in rearrange((255 * zero_to_one(filled)).round().byte(), "b c h w -> b h w c").cpu().numpy():
             result = image.copy()
             np.copyto(result[box], crop.resize(pixels, holes[box].shape, "bicubic"), where=holes[box][..., None])
             yield result

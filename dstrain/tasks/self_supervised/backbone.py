@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import reduce
 from torch import Tensor, nn
 
-from dstrain.errors import UserError
+from dstrain.errors import UserError, first_line
 
 
 def classifier_names(model: nn.Module) -> list[str]:
@@ -46,7 +46,7 @@ def feature_width(model: nn.Module, images: Tensor) -> int:
             return pooled(torch.func.functional_call(model.eval(), shapes, images.to("meta"))).shape[1]
         return pooled(model.eval()(images)).shape[1]
     except (RuntimeError, AssertionError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise UserError(f"the model cannot take its images of shape {list(images.shape[1:])}: {cause}") from None
     finally:
         for module, training in modes:

@@ -5,18 +5,17 @@ import logging
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import torch
 from einops import rearrange
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count
-from dstrain.data.each_file import each_file
 from dstrain.data.images import ImageSet
 from dstrain.data.order import shuffled
-from dstrain.data.views import UNLABELLED, Chosen, Views, ViewsBatch
+from dstrain.data.views import UNLABELLED, Subset, Views, ViewsBatch
 from dstrain.errors import UserError
 from dstrain.ops.class_token import skip_unread_tokens
 from dstrain.tasks.base import MAIN, Task
+from dstrain.tasks.previews import stretched
 from dstrain.tasks.self_supervised.backbone import drop_classifier, feature_width, pooled
 from dstrain.tasks.self_supervised.features import extract, sweep_features
 from dstrain.tasks.self_supervised.knn import KnnSettings, Voters, places
@@ -77,7 +76,7 @@ class Pretraining(Task):
         own = self._training_set_is_labelled
         views: Any = Views.plain(self.solver.train_set if own else self.solver.val_set)
         if self.knn.samples and self.knn.samples < len(views):
-            views = Chosen(views, sorted(shuffled(range(self.knn.samples), len(views), seed=0, epoch=0)))
+            views = Subset(views, sorted(shuffled(range(self.knn.samples), len(views), seed=0, epoch=0)))
         found = sweep_features(self.solver, lambda images: unit(self.features(images)), views, self.width)
         features, labels, indices = found.of_all_ranks()
         known = labels >= 0  # a user's set may be labelled in part
@@ -98,18 +97,13 @@ class Pretraining(Task):
 
     def predict(self, request: Prediction, batch_size: Count = 16) -> Iterator[str]:
         """One JSON line for each image, with its features."""
-        inputs = request.trained_on
-        options: Any = {"grey": inputs.channels == 1, "batch_size": batch_size, "device": request.device}
-        for name, features in each_file(self.features, request.inputs, inputs.preprocessing, **options):
+        for name, features in request.each_image(self.features, batch_size):
             short = [float(f"{value:.7g}") for value in features.tolist()]
             yield json.dumps({"file": name, "features": short}, ensure_ascii=False)
 
     def preview(self, batch: ViewsBatch) -> dict[str, Tensor]:
-        if batch.images.ndim != 4 or batch.images.shape[1] not in (1, 3):
-            return {}
-        views = torch.stack([view[:8] for view in batch.images.chunk(self.views)]).float()
-        images = rearrange(views, "view n c h w -> (n view) c h w")
-        return {"views": (images - images.min()) / (images.max() - images.min()).clamp(min=1e-6)}
+        views = [view[:8] for view in batch.images.chunk(self.views)]
+        return stretched("views", rearrange(views, "view n ... -> (n view) ..."))
 
     def probe(self, batch: ViewsBatch) -> int:
         self.features(batch.images[:1].repeat_interleave(self.views, dim=0))

@@ -62,6 +62,8 @@ class Moco(Pretraining):
     def before_update(self, micro_batches: Sequence[ViewsBatch], step: Step) -> None:
         """The keys of the global batch. BatchNorm sees them in other company than their queries, or its statistics
         would tell which key belongs to a query."""
+        for own, leading in zip(batch_norms(self.key), batch_norms(self.parts()[MAIN]), strict=True):
+            own.train(leading.training)  # a frozen one keeps its statistics in both encoders
         images = torch.cat([batch.images.chunk(2)[1] for batch in micro_batches])
         total = len(images) * ranks.world_size()
         sharing = ranks.world_size() if self.solver.sync_bn else 1

@@ -12,10 +12,10 @@ import torch
 from dstrain.data.images import ImageSet
 from dstrain.data.loader import EvalLoader, auto_workers
 from dstrain.data.order import Draws, shuffled
-from dstrain.data.reading import source_of
+from dstrain.data.reading import require_enough_readable, source_of
 from dstrain.data.transfer import HostBatch, concrete, map_tensors
-from dstrain.data.views import Chosen
-from dstrain.errors import EvaluationError, UserError
+from dstrain.data.views import Subset
+from dstrain.errors import UserError
 from dstrain.ops import ranks
 from dstrain.tasks.services import Services
 from dstrain.tasks.supernet.settings import Calibration
@@ -23,7 +23,7 @@ from dstrain.tasks.supernet.settings import Calibration
 log = logging.getLogger(__name__)
 
 
-class _Selection(Chosen):
+class _Selection(Subset):
     """Its batches are left unfinished: as bytes, images take a quarter of the memory."""
 
     def sample(self, index: int, draws: Draws, side: int | None = None) -> Any:
@@ -86,11 +86,8 @@ class HeldBatches:
             log.warning(f"Unreadable sample of dataloader.{self._split}, left out: {line}")
         self._unreadable.update(lines)
         share = self._solver.config.dataloader.max_unreadable_share
-        if len(self._unreadable) > min(share * len(self._indices), len(self._indices) - 1):
-            raise EvaluationError(
-                f"dataloader.{self._split}: {len(self._unreadable)} of {len(self._indices)} samples are unreadable, "
-                f"more than dataloader.max_unreadable_share ({share}) allows. One is {min(self._unreadable)}"
-            )
+        example = f"One is {min(self._unreadable, default='')}"
+        require_enough_readable(self._split, len(self._unreadable), len(self._indices), share, example)
 
 
 def calibration_batches(solver: Services, settings: Calibration, memory: int) -> HeldBatches:

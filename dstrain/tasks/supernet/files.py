@@ -7,9 +7,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from xxhash import xxh3_64_hexdigest
-
 from dstrain.checkpoint.location import Location
+from dstrain.data.hashing import digest
 from dstrain.errors import UserError
 from dstrain.ops import ranks
 
@@ -48,7 +47,7 @@ def write_table(file: Location, rows: Sequence[dict[str, Any]]) -> None:
 
 
 def digest_of_facts(facts: Any) -> str:
-    return xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
+    return digest(json.dumps(facts, sort_keys=True).encode())
 
 
 def own_share(items: Sequence[T]) -> Sequence[T]:

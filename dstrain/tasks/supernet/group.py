@@ -1,12 +1,10 @@
 """Several plain subnets that run as a tree: the first layers that they have in common are computed once."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
 
 from torch import Tensor
 
 from dstrain.models.supernet.plain import Network
-from dstrain.ops.batch_norm import batch_norms
 
 
 class _Node:
@@ -43,22 +41,3 @@ class Group:
     def logits(self, images: Tensor) -> list[Tensor]:
         found = dict(self._root.outputs(images))
         return [found[number] for number in range(len(self.networks))]
-
-    @contextmanager
-    def calibrating(self) -> Iterator[Callable[[Tensor], None]]:
-        """Gives a function to call on each batch. The statistics become the batches' mean, weighted by their sizes."""
-        norms = [norm.train() for network in self.networks for norm in batch_norms(network)]
-        seen = 0
-
-        def observe(images: Tensor) -> None:
-            nonlocal seen
-            if len(images) > 1:  # one image may have no variance
-                seen += len(images)
-                for norm in norms:
-                    norm.momentum = len(images) / seen
-                self.logits(images)
-
-        momenta = [norm.momentum for norm in norms]
-        yield observe
-        for norm, momentum in zip(norms, momenta, strict=True):
-            norm.eval().momentum = momentum

@@ -8,10 +8,12 @@ from typing import Any
 from torch import Tensor
 from xxhash import xxh3_64
 
+from dstrain.data.reading import require_enough_readable
 from dstrain.errors import UserError
 from dstrain.models.supernet.design import Design
 from dstrain.models.supernet.elastic import Supernet
 from dstrain.ops import ranks
+from dstrain.ops.batch_norm import averaging_statistics, batch_norms
 from dstrain.tasks.classification import Batch, scores, unpack
 from dstrain.tasks.services import Services
 from dstrain.tasks.supernet.batches import HeldBatches, calibration_batches, validation_batches
@@ -35,10 +37,11 @@ class Judge:
 
     def calibrated(self, designs: Sequence[Design], state: State) -> Group:
         group = Group([self._supernet.extract(design, state) for design in designs])
-        with group.calibrating() as observe:
+        with averaging_statistics([norm for network in group.networks for norm in batch_norms(network)]) as weigh:
             for batch in self._calibration or []:
-                if batch is not None:
-                    self._solver.infer(partial(observe, unpack(batch)[0]))
+                if batch is not None and len(images := unpack(batch)[0]) > 1:  # one image may have no variance
+                    weigh(len(images))
+                    self._solver.infer(partial(group.logits, images))
         return group
 
     def measure_each(self, group: Group) -> list[dict[str, float]]:
@@ -58,8 +61,8 @@ class Judge:
             total.update(found)
         sums = ranks.sum_numbers({name: float(value) for name, value in total.items()})
         share, count = self._solver.config.dataloader.max_unreadable_share, len(self._solver.val_set)
-        if (unreadable := count - round(sums["count"])) > min(share * count, count - 1):
-            raise UserError(f"dataloader.val: {unreadable} of {count} samples are unreadable. --evaluate names them.")
+        unreadable = count - round(sums["count"])
+        require_enough_readable("val", unreadable, count, share, "--evaluate names them.")
         return _means(sums) | ({"unreadable": unreadable} if unreadable else {})
 
     def calibration_facts(self) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from dstrain.config.schema import Count, Natural, NonNegative, Section
+from dstrain.config.schema import Bounds, Count, Natural, NonNegative, Section
 
 MOST_SUBNETS = 200_000
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
@@ -52,16 +52,10 @@ class Calibration(Section):
 
 
 class Search(Section):
-    flops_range: tuple[Flops, Flops] | None = None
+    flops_range: Bounds[Flops] | None = None
     count: Annotated[Count, Field(le=MOST_SUBNETS)] | Literal["all"] | None = None
     budget: Flops | None = None
     """The most that the best subnet may cost."""
-
-    @model_validator(mode="after")
-    def _rising(self) -> Self:
-        if self.flops_range and self.flops_range[0] > self.flops_range[1]:
-            raise ValueError("flops_range should have its lower bound first")
-        return self
 
 
 class Export(Section):
