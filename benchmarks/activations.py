@@ -24,6 +24,7 @@ from dstrain.engine.precision import Precision, best_precision
 from dstrain.engine.recompute.blocks import recompute_in_backward, repeated_blocks
 from dstrain.engine.recompute.budget import Budget
 from dstrain.models.replknet import replknet31b
+from dstrain.ops import accelerate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SHARES = (1.0, 0.5, 0.25)
@@ -40,9 +41,9 @@ class Gpt(nn.Module):
 
 
 MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
-    "ResNet-50": (lambda: timm.create_model("resnet50"), (6, 3, 224, 224)),
-    "ViT-S": (lambda: timm.create_model("vit_small_patch16_224"), (6, 3, 224, 224)),
-    "RepLKNet-31B": (replknet31b, (2, 3, 224, 224)),
+    "ResNet-50": (lambda: timm.create_model("resnet50"), (16, 3, 224, 224)),
+    "ViT-S": (lambda: timm.create_model("vit_small_patch16_224"), (16, 3, 224, 224)),
+    "RepLKNet-31B": (replknet31b, (8, 3, 224, 224)),
     "GPT": (Gpt, (4, 256, 512)),
 }
 
@@ -77,6 +78,7 @@ def compare(name: str, rounds: int, scale: int) -> dict[str, tuple[float, float]
     """For each setting, the shares of the plain pass's memory and time."""
     make, (batch, *shape) = MODELS[name]
     model, inputs = make().to(DEVICE), torch.randn(batch * scale, *shape, device=DEVICE)
+    accelerate(model)
     inputs = inputs.contiguous(memory_format=torch.channels_last) if inputs.ndim == 4 else inputs
     for block in repeated_blocks(every_block := copy.deepcopy(model)):
         recompute_in_backward(block)
@@ -118,7 +120,7 @@ def main() -> None:
     options = parser.parse_args()
     keep_freed_memory()
     print(machine())
-    results = {name: compare(name, options.rounds, 16 if DEVICE.type == "cuda" else 1) for name in options.models}
+    results = {name: compare(name, options.rounds, 6 if DEVICE.type == "cuda" else 1) for name in options.models}
     if options.plot:
         plot(results, options.plot)
 

@@ -4,6 +4,7 @@ The straightforward forms are the tests' references. They use the same weights a
 """
 
 import argparse
+import copy
 import statistics
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from dstrain.data.transfer import map_tensors
 from dstrain.models.put.codec import PatchCodec
 from dstrain.models.put.sampling import Sampling, complete
 from dstrain.models.put.transformer import UqTransformer
+from dstrain.ops import accelerate
 from dstrain.tasks import Step, Task
 from dstrain.tasks.inpainting.codec import CodecTraining
 from dstrain.tasks.inpainting.completion import Completion
@@ -74,7 +76,10 @@ def stage_one(args: argparse.Namespace) -> Contenders:
         save_file({name: tensor for name, tensor in vgg.items() if name.startswith("features.")}, file.name)
         task = CodecTraining(PatchCodec(), late_losses_from=0, perceptual=Perceptual(weights=file.name))
     batch, optimizers = batch_for(task, args), optimizers_for(task)
-    straightforward = partial(plain.codec_update, task, batch, *optimizers.values(), True, partial(autocast, args))
+    stock = copy.deepcopy(task)
+    accelerate(task)
+    theirs = optimizers_for(stock).values()
+    straightforward = partial(plain.codec_update, stock, batch, *theirs, True, partial(autocast, args))
     return straightforward, partial(update, task, batch, optimizers, args)
 
 

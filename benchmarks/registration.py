@@ -72,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--precision", choices=DTYPES, default="fp32")
-    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--peers", nargs="+", choices=CONTENDERS[1:], default=CONTENDERS[1:])
     parser.add_argument("--repeats", type=int, default=3, help="alternating rounds, after one to warm up")
     parser.add_argument("--cpu_time", action="store_true", help="for one thread on a busy machine")

@@ -1,6 +1,6 @@
 """Whole-process time and peak memory of every command and task, at a usual size and at ten times that.
 
-The models are the demos' small ones, so that what dstrain does around a model is not hidden by it. The inputs are made up.
+The inputs are made up. The models are the demos' small ones, which do not hide what dstrain does around them.
 """
 
 import argparse

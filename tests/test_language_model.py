@@ -238,6 +238,9 @@ def test_predict_writes_what_the_exported_model_does(runs, name):
         assert json.loads(line) == {"prompt": "sea", "text": tokenizer.decode(written, skip_special_tokens=True)}
     sampled = list(predict(str(run), None, ["sea", "sea"], Path(), {"temperature": 2, "max_new_tokens": 6}))
     assert sampled[0] != sampled[1]
+    prompts, options = ["sea", "a much longer prompt", "s", "the sea"], {"chat": False, "max_new_tokens": 6}
+    together, alone = (list(predict(str(run), None, prompts, Path(), options | {"batch_size": n})) for n in (3, 1))
+    assert together == alone and [json.loads(line)["prompt"] for line in alone] == prompts
 
 
 def test_the_demo_trains_and_writes_samples_under_zero3(runs):

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -5,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dstrain.engine.recompute.budget import Budget
 from dstrain.ops import head_loss as head
 from dstrain.ops.document_attention import document_attention
+from dstrain.ops.dropout import QuickDropout
 
 BOUNDS = [0, 1, 140, 147, 300]
 
@@ -116,3 +119,26 @@ def test_both_operators_on_a_gpu(half):
         check_attention("cuda", half, window, cap)
     for compiled in (False, True):
         check_head("cuda", half, 2.0, 3.0, compiled=compiled)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.97])
+def test_quick_dropout_drops_its_share_of_every_column_and_keeps_the_mean(share):
+    torch.manual_seed(0)
+    x = torch.ones(200_001, 4, requires_grad=True)
+    y = QuickDropout(share)(x)
+    assert ((y == 0).float().mean(0) - share).abs().max() < 0.005
+    assert y.unique().tolist() == pytest.approx([0, 1 / (1 - share)], rel=1e-3)
+    assert (torch.corrcoef(y.detach().T) - torch.eye(4)).abs().max() < 0.01
+    assert torch.autograd.grad(y.sum(), x)[0].equal(y)
+    assert QuickDropout(share).eval()(x) is x and not QuickDropout(1.0)(x).any()
+
+
+def test_a_budget_repeats_the_draws_of_quick_dropout():
+    layers = [layer for _ in range(8) for layer in (torch.nn.Linear(33, 33), QuickDropout(0.3), torch.nn.Tanh())]
+    model, x, gradients = torch.nn.Sequential(*layers), torch.randn(101, 33), []
+    for around in (nullcontext(), Budget(9 * x.nbytes).forward_pass(0)):
+        torch.manual_seed(0)
+        with around:
+            loss = model(x).sum()
+        gradients.append(torch.autograd.grad(loss, [*model.parameters()]))
+    assert all(map(torch.equal, *gradients))

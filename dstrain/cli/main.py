@@ -1,5 +1,7 @@
 """The `dstrain` command."""
 
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -34,9 +36,17 @@ def main() -> None:
     try:
         if command not in COMMANDS:
             raise UserError(f"there is no command '{command}'. {suggest(command, COMMANDS)}")
+        _collect_garbage_seldom(command)
         importlib.import_module(f"dstrain.cli.{command}").main(arguments)
     except BrokenPipeError:  # as with `| head`
         os._exit(128 + signal.SIGPIPE)
     except (UserError, RunError, OSError) as error:
         print(f"error: {hide_in_text(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+
+
+def _collect_garbage_seldom(command: str) -> None:
+    """Going through the millions of objects that imports make would take a third of a short command's time."""
+    atexit.register(gc.freeze)
+    if command != "train":  # whose garbage may hold large tensors
+        gc.set_threshold(20_000)

@@ -171,6 +171,9 @@ class Solver(Optimization):
     stall_timeout: Positive = 900
     """Seconds without progress on any rank after which the job ends."""
 
+    def eval_interval(self, steps_per_epoch: int) -> int:
+        return self.eval_iterations or self.eval_epochs * steps_per_epoch
+
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:
         if self.max_epochs and self.max_iterations:

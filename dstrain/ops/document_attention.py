@@ -8,6 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from dstrain.ops.dropout import dropout_factors
 from dstrain.ops.tensors import product_type
 
 _QUERY_BLOCK = 128
@@ -151,11 +152,7 @@ def _blocks(
                 scores.div_(cap).tanh_().mul_(cap)
             barred, diagonal = scores.new_full(scores.shape[-2:], -torch.inf), first - columns.start
             scores += barred.triu(diagonal + 1) + (barred.tril(diagonal - window) if window else 0)
-            if not dropout:
-                yield rows, columns, scores, 1.0
-            else:
-                kept = torch.empty_like(scores).bernoulli_(1 - dropout, generator=generator)
-                yield rows, columns, scores, kept.div_(1 - dropout or 1)
+            yield rows, columns, scores, dropout_factors(scores.shape, dropout, scores, generator) if dropout else 1.0
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -1,8 +1,8 @@
-"""How a global batch is cut into micro-batches."""
+"""How a run is cut into global batches, and those into micro-batches."""
 
 import math
 
-from dstrain.config.schema import Dataloader
+from dstrain.config.schema import Config, Dataloader
 from dstrain.data.loader import BatchLayout
 from dstrain.errors import UserError
 from dstrain.ops import ranks
@@ -27,6 +27,12 @@ def batch_layout(config: Dataloader, sample_group: int = 1, world_size: int | No
             f"dataloader.micro_batch_size is {micro}, but this task takes its samples in groups of {sample_group}."
         )
     return BatchLayout(ranks.rank(), world_size, total, micro)
+
+
+def run_length(config: Config, samples: int) -> tuple[int, int]:
+    """The updates of an epoch, and of the whole run."""
+    epoch = samples // (config.dataloader.global_batch_size or 1)
+    return epoch, config.solver.max_iterations or (config.solver.max_epochs or 0) * epoch
 
 
 def evaluation_batch(config: Dataloader) -> int:

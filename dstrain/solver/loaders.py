@@ -11,6 +11,7 @@ import torch
 from dstrain.config.schema import Config
 from dstrain.data.loader import BatchLayout, EvalLoader, TrainLoader, Update
 from dstrain.ops import ranks
+from dstrain.solver.batches import run_length
 
 
 def _common(config: Config, device: torch.device) -> dict[str, Any]:
@@ -32,8 +33,7 @@ class Loaders:
         self, config: Config, train_set: Any, val_set: Any, batches: BatchLayout, device: torch.device
     ) -> None:
         solver, self._sizes = config.solver, config.dataloader.progressive_sizes
-        self.steps_per_epoch = len(train_set) // batches.global_batch_size
-        self.total_steps = solver.max_iterations or (solver.max_epochs or 0) * self.steps_per_epoch
+        self.steps_per_epoch, self.total_steps = run_length(config, len(train_set))
         self.image_size: Callable[[int], int] | None = self._size_at if self._sizes else None
         common: dict[str, Any] = _common(config, device) | {"shuffle": config.dataloader.shuffle}
         self.train = TrainLoader(train_set, batches, image_size=self.image_size, **common)

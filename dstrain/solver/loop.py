@@ -95,7 +95,7 @@ class Loop:
 
     def _evaluate_and_save_if_due(self) -> None:
         progress, solver, epoch = self.progress, self.config.solver, self.loaders.steps_per_epoch
-        if progress.evaluated_step < progress.step and self._due(solver.eval_iterations or solver.eval_epochs * epoch):
+        if progress.evaluated_step < progress.step and self._due(solver.eval_interval(epoch)):
             try:
                 self._evaluate()
             except EvaluationError:

@@ -17,7 +17,7 @@ from dstrain.config.schema import Config
 from dstrain.config.secrets import HIDDEN
 from dstrain.config.targets import check_params
 from dstrain.errors import UserError
-from dstrain.ops import accelerate_depthwise
+from dstrain.ops import accelerate
 from dstrain.report.folder import INPUTS
 from dstrain.solver.assembly import assemble, build_task
 from dstrain.tasks import Task
@@ -69,7 +69,7 @@ def predict(
     except UserError as error:
         raise UserError(str(error).replace(".params.", "--").replace("unknown key", "no such option")) from None
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    accelerate_depthwise(task.to(device))
+    accelerate(task.to(device))
     torch.manual_seed(config.seed)
     with torch.no_grad():
         yield from task.predict(Prediction(inputs, output, device, trained_on), **options)

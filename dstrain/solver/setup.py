@@ -13,8 +13,9 @@ from dstrain.engine.heap import keep_freed_memory
 from dstrain.engine.layout import Layout
 from dstrain.engine.sharded_build import fill, is_hollow, sharded_build
 from dstrain.errors import UserError, name_some, suggest
-from dstrain.ops import accelerate_depthwise, ranks
+from dstrain.ops import accelerate, ranks
 from dstrain.solver.assembly import Assembly, assemble
+from dstrain.solver.batches import run_length
 from dstrain.solver.groups import freeze
 from dstrain.solver.optimizers import Part
 from dstrain.solver.planning.decision import decide
@@ -57,9 +58,11 @@ def set_up(
     limit = config.solver.memory_limit
     assembly = _assemble_sharded(config, layout, pretrained)
     frozen_norms = prepare(assembly.task, parts)
-    for dataset in assembly.given_sets.values() if limit and layout.device.type == "cpu" else []:
-        if isinstance(dataset, ImageSet) and dataset.cache == "auto":
-            dataset.cache = False  # it would grow into the memory that the plan gives away
+    for split, dataset in assembly.given_sets.items():
+        # Under a limit on the process, a cache would grow into the memory that the plan gives away.
+        useful = trains and _is_read_again(split, config, assembly) and not (limit and layout.device.type == "cpu")
+        if isinstance(dataset, ImageSet) and dataset.cache == "auto" and not useful:
+            dataset.cache = False
     weight_bytes = sum(
         p.nbytes // ranks.world_size() if is_hollow(p) else p.nbytes
         for p in assembly.task.parameters()
@@ -75,6 +78,11 @@ def set_up(
     total = config.dataloader.global_batch_size or 0
     batches = BatchLayout(ranks.rank(), ranks.world_size(), total, plan.micro_batch_size)
     return Setup(planner, plan, batches, frozen_norms)
+
+
+def _is_read_again(split: str, config: Config, assembly: Assembly) -> bool:
+    epoch, total = run_length(config, len(assembly.train_set))
+    return total > epoch if split == "train" else bool(config.solver.ema) or total > config.solver.eval_interval(epoch)
 
 
 def _assemble_sharded(config: Config, layout: Layout, pretrained: bool) -> Assembly:
@@ -102,5 +110,5 @@ def prepare(task: Task, parts: dict[str, Part]) -> list[nn.Module]:
     ]
     if strays := [name for name, parameter in outside_parts(task).items() if parameter.requires_grad]:
         raise UserError(f"task: no optimizer trains {name_some(strays)}. Freeze them, or list them in parts().")
-    accelerate_depthwise(task)
+    accelerate(task)
     return norms

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import register_flop_formula
 from dstrain.ops.depthwise import direct
 from dstrain.ops.depthwise.choice import can_gain, choose
 from dstrain.ops.depthwise.problem import Problem, empty_output, is_channels_last
+from dstrain.ops.rerouting import needs_stock_operators
 from dstrain.ops.tensors import product_type
 
 
@@ -25,7 +26,7 @@ def depthwise_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     """
     _check_shapes(x, weight)
     device = x.device.type
-    if x.numel() == 0 or not can_gain(max(weight.shape[2:]), x.dtype, device) or _needs_stock_operators():
+    if x.numel() == 0 or not can_gain(max(weight.shape[2:]), x.dtype, device) or needs_stock_operators():
         return direct.conv2d(x, weight, bias)
     if x.dim() == 3:
         return depthwise_conv2d(x[None], weight, bias)[0]
@@ -44,11 +45,6 @@ def _check_shapes(x: Tensor, weight: Tensor) -> None:
         )
     if weight.shape[2] % 2 == 0 or weight.shape[3] % 2 == 0:
         raise ValueError(f"depthwise_conv2d takes odd kernel sizes, not {tuple(weight.shape[2:])}.")
-
-
-def _needs_stock_operators() -> bool:
-    """An exported graph must run without dstrain, and torch.func cannot differentiate a registered operator."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def _stock_is_best(x: Tensor, weight: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from torch import nn
 
 from dstrain.ops.depthwise.function import depthwise_conv2d
+from dstrain.ops.rerouting import reroute
 
 SMALLEST_KERNEL = 5
 
@@ -12,27 +13,8 @@ def accelerate_depthwise(model: nn.Module) -> list[str]:
 
     Each layer keeps its class, parameters and hooks.
     """
-    layers = {name: module for name, module in model.named_modules() if _is_large_depthwise(module)}
-    for layer in layers.values():
-        vars(layer)["_conv_forward"] = depthwise_conv2d
-    return list(layers)
 
+    def suits(layer: nn.Conv2d) -> bool:
+        return layer.groups == layer.in_channels == layer.out_channels and max(layer.kernel_size) >= SMALLEST_KERNEL
 
-def _is_large_depthwise(layer: nn.Module) -> bool:
-    if not isinstance(layer, nn.Conv2d) or _has_own_forward(layer):
-        return False
-    return (
-        layer.groups == layer.in_channels == layer.out_channels
-        and max(layer.kernel_size) >= SMALLEST_KERNEL
-        and all(size % 2 == 1 for size in layer.kernel_size)
-        and layer.stride == layer.dilation == (1, 1)
-        and layer.padding_mode == "zeros"
-        and layer.padding in ("same", tuple(size // 2 for size in layer.kernel_size))
-    )
-
-
-def _has_own_forward(layer: nn.Conv2d) -> bool:
-    return any(
-        name in vars(layer) or getattr(type(layer), name) is not getattr(nn.Conv2d, name)
-        for name in ("forward", "_conv_forward")
-    )
+    return reroute(model, suits, depthwise_conv2d)

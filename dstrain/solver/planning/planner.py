@@ -14,7 +14,7 @@ from dstrain.engine.sharded_build import is_hollow
 from dstrain.errors import UserError, first_line
 from dstrain.ops.batch_norm import batch_norms
 from dstrain.solver.assembly import Assembly
-from dstrain.solver.batches import batch_layout
+from dstrain.solver.batches import batch_layout, run_length
 from dstrain.solver.optimizers import Part, state_slots
 from dstrain.solver.planning.hardware import Hardware
 from dstrain.solver.planning.options import MARGIN, Costs, Option
@@ -105,8 +105,8 @@ class Planner:
         solver, dataset = self.config.solver, self.assembly.train_set
         if not (solver.max_iterations and hasattr(dataset, "__len__")):
             return True
-        epoch = len(dataset) // (self.config.dataloader.global_batch_size or 1)
-        return solver.max_iterations > (solver.save_iterations or min(epoch, 100))
+        epoch, total = run_length(self.config, len(dataset))
+        return total > (solver.save_iterations or min(epoch, 100))
 
     def _workload(self) -> Workload:
         task, loader = self.assembly.task, self.config.dataloader

@@ -1,5 +1,7 @@
-"""Continuing a prompt."""
+"""Continuing prompts."""
 
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -41,14 +43,25 @@ def room_after(model: Any, prompt: list[int], wanted: int) -> int:
     return min(wanted, limit + 1 - len(prompt)) if limit else wanted
 
 
+def in_batches(model: Any, prompts: list[list[int]], wanted: int, size: int) -> list[list[list[int]]]:
+    """In their order. Only those that leave the same room for new tokens are continued together."""
+    runs = [list(run) for _, run in groupby(prompts, lambda prompt: room_after(model, prompt, wanted))]
+    return [run[start : start + size] for run in runs for start in range(0, len(run), size)]
+
+
 @torch.compiler.set_stance("force_eager")  # each new length would be compiled anew
-def generate(model: Any, tokenizer: Any, prompt: list[int], device: torch.device, most: int, **sampling: Any) -> str:
+def generate(
+    model: Any, tokenizer: Any, prompts: list[list[int]], device: torch.device, most: int, **sampling: Any
+) -> list[str]:
     """Greedy unless `sampling` is given. All ranks must call it alike."""
-    tokens = torch.tensor([prompt], device=device)
+    longest = max(prompts, key=len)
+    gaps = [len(longest) - len(prompt) for prompt in prompts]
+    # Padded with a token that they have anyway, so that a penalty on repeats sees no others.
+    tokens = [prompt[:1] * gap + prompt for prompt, gap in zip(prompts, gaps, strict=True)]
     output = model.generate(
-        input_ids=tokens,
-        attention_mask=torch.ones_like(tokens),
-        max_new_tokens=room_after(model, prompt, most),
+        input_ids=torch.tensor(tokens, device=device),
+        attention_mask=torch.tensor([[0] * gap + [1] * (len(longest) - gap) for gap in gaps], device=device),
+        max_new_tokens=room_after(model, longest, most),
         max_length=None,
         use_cache=True,
         pad_token_id=tokenizer.eos_token_id,
@@ -56,6 +69,7 @@ def generate(model: Any, tokenizer: Any, prompt: list[int], device: torch.device
         do_sample=bool(sampling),
         **sampling or dict.fromkeys(["temperature", "top_p", "top_k"]),
     )
+    decode = partial(tokenizer.decode, skip_special_tokens=True)
     # Decoded alone, the first new token could lose its leading space.
-    before, after = (tokenizer.decode(part, skip_special_tokens=True) for part in (prompt, output[0].tolist()))
-    return str(after[len(before) :])
+    pairs = zip(prompts, output[:, len(longest) :].tolist(), strict=True)
+    return [decode(prompt + new)[len(decode(prompt)) :] for prompt, new in pairs]

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
+from dstrain.ops.dropout import QuickDropout
 from dstrain.ops.head_loss import IGNORED
 from dstrain.tasks.lm.attention import PACKED
 from dstrain.tasks.lm.head import find_head
@@ -22,7 +23,7 @@ class Scorer:
     """Makes `model(rows=(tokens, positions, targets, bounds))` return the loss. Other calls work as before."""
 
     def __init__(self, model: Any, packing: bool) -> None:
-        _fuse_activations(model)
+        _swap_slow_layers(model)
         self.head, self._packing = find_head(model), packing
         self._config, self._stock_attention = model.config, model.config._attn_implementation
         self._stock_forward = model.forward
@@ -63,9 +64,11 @@ class Scorer:
             self._config._attn_implementation = wanted
 
 
-def _fuse_activations(model: nn.Module) -> None:
-    """These spell GELU's tanh form out in eight operators, of which four keep their results for backward."""
+def _swap_slow_layers(model: nn.Module) -> None:
+    """These GELUs spell the tanh form out in eight operators, of which four keep their results for backward."""
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
             if type(child) in (NewGELUActivation, FastGELUActivation):
                 setattr(parent, name, nn.GELU(approximate="tanh"))
+            elif type(child) is nn.Dropout:
+                setattr(parent, name, QuickDropout(child.p).train(child.training))

@@ -6,6 +6,7 @@ import math
 import tempfile
 from collections.abc import Iterator
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -23,7 +24,7 @@ from dstrain.models.from_hf import Origin
 from dstrain.ops import ranks
 from dstrain.tasks.base import Loss, Step, Task
 from dstrain.tasks.lm.attention import can_pack
-from dstrain.tasks.lm.generation import encode_prompt, generate, opening_of, position_limit, room_after
+from dstrain.tasks.lm.generation import encode_prompt, generate, in_batches, opening_of, position_limit, room_after
 from dstrain.tasks.lm.lora import Adapters, Lora
 from dstrain.tasks.lm.pretrained import as_weights, download, readers_for
 from dstrain.tasks.lm.scoring import Scorer
@@ -129,9 +130,8 @@ class LanguageModelling(Task):
         self.model.eval()
         write = partial(generate, self.model, self.tokenizer, device=self.solver.device, most=self.sample_tokens)
         for prompt in self._openings if self.sample_tokens else []:
-            log.info(
-                f"sample  {self.tokenizer.decode(prompt)[-200:]!r} → {self.solver.infer(partial(write, prompt))!r}"
-            )
+            (text,) = self.solver.infer(partial(write, [prompt]))
+            log.info(f"sample  {self.tokenizer.decode(prompt)[-200:]!r} → {text!r}")
         self.model.train(was_training)
 
     def after_training(self) -> None:
@@ -159,14 +159,17 @@ class LanguageModelling(Task):
         top_k: Natural = 0,
         chat: bool | None = None,
         system: str | None = None,
+        batch_size: Count = 16,
     ) -> Iterator[str]:
         """One JSON line for each prompt, with what the model wrote after it."""
         sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k} if temperature else {}
         if not sampling and (top_p < 1 or top_k):
             raise UserError("--top_p and --top_k need a --temperature above 0.")
-        for prompt in request.inputs:
-            tokens = encode_prompt(self.tokenizer, prompt, chat, system)
-            text = generate(self.model, self.tokenizer, tokens, request.device, max_new_tokens, **sampling)
+        encoded = [encode_prompt(self.tokenizer, prompt, chat, system) for prompt in request.inputs]
+        # What can be packed can be padded: it is plain attention, which heeds a mask, with positions that can be given.
+        batches = in_batches(self.model, encoded, max_new_tokens, batch_size if self.packing else 1)
+        write = partial(generate, self.model, self.tokenizer, device=request.device, most=max_new_tokens, **sampling)
+        for prompt, text in zip(request.inputs, chain.from_iterable(map(write, batches)), strict=True):
             yield json.dumps({"prompt": prompt, "text": text}, ensure_ascii=False)
 
     def _length(self, dataset: Any) -> int:
