@@ -1,6 +1,6 @@
 """Times PUT's updates and sampling beside straightforward forms: python benchmarks/inpainting.py --help
 
-The straightforward forms are the tests' references. They use the same weights and precision.
+The straightforward forms are the tests' references. They use the same weights, precision and allocator setting.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 from dstrain.data.order import Draws
 from dstrain.data.synthetic import SyntheticImages
 from dstrain.data.transfer import map_tensors
+from dstrain.engine.heap import keep_freed_memory
 from dstrain.models.put.codec import PatchCodec
 from dstrain.models.put.sampling import Sampling, complete
 from dstrain.models.put.transformer import UqTransformer
@@ -130,6 +131,7 @@ def main() -> None:
     parser.add_argument("--cpu_time", action="store_true", help="instead of the wall clock, for a busy machine")
     args = parser.parse_args()
     torch.backends.cudnn.benchmark = True
+    keep_freed_memory()
     print(f"{machine()}\n| Work | Straightforward, s | dstrain, s | Ratio |\n|---|---|---|---|")
     for name in args.only:
         contenders = works[name](args)

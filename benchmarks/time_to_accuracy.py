@@ -17,13 +17,13 @@ RECIPE = ROOT / "model_configs/classification/resnet18_finetune.yaml"
 CONTENDERS = {"recipe": "dstrain", "fixed-size": "dstrain", "peer": "timm+tuned"}
 
 
-def config_of(contender: str, data: Path, seed: int, epochs: int | None) -> dict[str, Any]:
+def config_of(contender: str, data: Path, seed: int, epochs: int) -> dict[str, Any]:
     config = parse_yaml(RECIPE.read_text(), str(RECIPE)) | {"seed": seed}
     for split in ("train", "val"):
         config["dataloader"][split]["params"]["root"] = str(data / split)
     if contender != "recipe":
         del config["dataloader"]["progressive_sizes"], config["dataloader"]["val"]["params"]["size"]
-    config["solver"]["max_epochs"] = epochs or config["solver"]["max_epochs"]
+        config["solver"]["max_epochs"] = epochs
     return dict(config)
 
 
@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("data", help="a folder with train/ and val/, or fashion_mnist for 768 and 500 of its images")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--epochs", type=int, help="instead of the recipe's")
+    parser.add_argument("--epochs", type=int, default=2, help="of the contenders at the full size")
     options = parser.parse_args()
     print(machine())
     results: dict[str, list[Result]] = {contender: [] for contender in options.contenders}
