@@ -10,7 +10,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import timm
@@ -60,18 +60,33 @@ def bytes_in_use() -> int:
     return int((heap := mallinfo()).field7 + heap.field4)  # in the heap, and mapped
 
 
+def forward(model: nn.Module, inputs: Tensor, budget: Budget | None) -> Tensor:
+    with budget.forward_pass(0) if budget else nullcontext(), Precision(best_precision(DEVICE)).autocast(DEVICE, False):
+        return model(inputs).float().mean()
+
+
 def step(model: nn.Module, inputs: Tensor, budget: Budget | None = None) -> tuple[float, int]:
     """The seconds of a forward and backward pass, and the bytes held between them."""
     model.zero_grad()
     before, began = bytes_in_use(), time.perf_counter()
-    with budget.forward_pass(0) if budget else nullcontext(), Precision(best_precision(DEVICE)).autocast(DEVICE, False):
-        loss = model(inputs).float().mean()
+    loss = forward(model, inputs, budget)
     counted_at, held = time.perf_counter(), bytes_in_use() - before
     began += time.perf_counter() - counted_at  # counting walks the whole heap
     loss.backward()
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter() - began, held
+
+
+def peak_in_backward(model: nn.Module, inputs: Tensor, budget: Budget | None) -> int:
+    """The most bytes held whenever a weight's gradient is done. That includes the gradients which flow at the time."""
+    model.zero_grad(set_to_none=False)
+    before, counts = bytes_in_use(), []
+    with ExitStack() as hooks:
+        for weight in model.parameters():
+            hooks.enter_context(weight.register_post_accumulate_grad_hook(lambda _: counts.append(bytes_in_use())))
+        forward(model, inputs, budget).backward()
+    return max(counts) - before
 
 
 def compare(name: str, rounds: int, scale: int) -> dict[str, tuple[float, float]]:
@@ -94,7 +109,8 @@ def compare(name: str, rounds: int, scale: int) -> dict[str, tuple[float, float]
     print(f"{name}, batch {len(inputs)}: {whole / 2**20:.0f} MiB and {seconds['none']:.3f} s")
     shares = {s: (max(held for _, held in found[s][1:]) / whole, seconds[s] / seconds["none"]) for s in settings}
     for setting, (memory, duration) in shares.items():
-        print(f"  {setting:12} holds {memory:6.1%}, time {duration - 1:+.1%}", flush=True)
+        peak = peak_in_backward(settings[setting][0], inputs, settings[setting][1]) / whole
+        print(f"  {setting:12} holds {memory:6.1%}, in backward {peak:6.1%}, time {duration - 1:+.1%}", flush=True)
     return shares
 
 

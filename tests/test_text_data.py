@@ -78,6 +78,18 @@ def test_files_as_people_save_them(tmp_path):
     assert shown(tmp_path / "[A-Z].TXT", document="line") == ["one$", "two$", "three$"]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_list_gives_the_records_of_its_lines(tmp_path, indent):
+    records = [{"text": "one"}, {"prompt": "two", "completion": "three"}, chat("four", "five")]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (tmp_path / "a.json").write_text("\n" + json.dumps(records, indent=indent), encoding="utf-8-sig")
+    assert shown(tmp_path / "a.json") == shown(tmp_path / "a.jsonl") != []
+    for text, told in [('[\n{"text": "a"},\n{"text" "b"}]', "b.json:3: not valid"), ('[{"text": "a"}, 1]', "record 2")]:
+        (tmp_path / "b.json").write_text(text)
+        with pytest.raises(UserError, match=told):
+            shown(tmp_path / "b.json")
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -88,6 +100,7 @@ def test_files_as_people_save_them(tmp_path):
         (b'{"text": "caf\xe9"}', "not UTF-8"),
         (b'{"text": "\\ud83d"}', "other half"),
         (b'{"messages": [{"role": "user"}]}', "message 1 needs"),
+        (b'{"messages": [{"role": "asistant", "content": "a"}]}', "Did you mean 'assistant'"),
         (json.dumps(chat("alone")).encode(), "nothing to learn"),
     ],
 )

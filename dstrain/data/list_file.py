@@ -55,12 +55,11 @@ def _parse(file: Path) -> Listing:
     labels: list[str] = []
     line_numbers: list[int] = []
     split: Callable[[str], tuple[str, str]] = _split_after_path
-    has_header = False
     for number, line in enumerate(_lines(file), 1):
         if not line.strip(",;|\t ") or line.startswith("#"):
             continue
-        if not paths and not has_header and (_splitter_for(line) or not re.search(r"[./\\\d]", line)):
-            has_header, split = True, _splitter_for(line) or split
+        if not paths and split is _split_after_path and (_splitter_for(line) or not re.search(r"[./\\\d]", line)):
+            split = _splitter_for(line) or split  # a title, or the header
             continue
         try:
             path, label = split(line)

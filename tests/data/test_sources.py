@@ -125,6 +125,7 @@ def test_the_cache_keeps_to_its_budget(folder, monkeypatch, cache, kept):
     [
         "{0} {3}\n{1} {4}\n{2} {3}",
         "\ufeff{0}\t{3}\r\n\r\n{1}\t{4}  \r\n{2}\t{3}\r\n\r\n",
+        "sep=,\nOur photos,\n,\npath,label\n{0},{3}\n{1},{4}\n{2},{3}\n",
         "path,label\n{0},{3}\n,\n{1}, {4},\n{2},{3}\n",
         '"file name";"class"\r"{0}";"{3}"\r"{1}";"{4}"\r"{2}";{3}\r',
         '\tLabel\tnote\tfile_name\n\t{3}\t\t{0}\n1\t{4}\t"a\tb"\t{1}\n2\t{3}\tok\t{2}\n',

@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import groupby
 from lzma import LZMAError
 from pathlib import Path
@@ -21,6 +22,7 @@ BLOCK_CHARACTERS = 2**16
 _JSON, _TEXT = (".jsonl", ".ndjson", ".json"), (".txt", ".text", ".md", ".rst")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 _ENDINGS = tuple(kind + compression for kind in _JSON + _TEXT for compression in ("", *_COMPRESSIONS))
+_ROLES = ("system", "user", "assistant")
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _UP_TO_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -74,9 +76,8 @@ def read_records(file: Path, document: str, field: str) -> Iterator[Record]:
             file, "rt", compression=compression, encoding="utf-8-sig", errors="surrogateescape"
         ) as stream:
             if _kind(file) in _JSON:
-                lines = ((number, line) for number, line in _lines(stream, file, -1) if line.strip())
-                for number, line in lines:
-                    yield from _parse(line, field, f"{file}:{number}")
+                for place, value in _json_values(_lines(stream, file, -1), file):
+                    yield from _records_in(value, field, place)
             else:
                 yield from _text_documents(_lines(stream, file, BLOCK_CHARACTERS), document)
     except (OSError, EOFError, zlib.error, LZMAError) as error:
@@ -115,16 +116,34 @@ def blocks(parts: Iterable[str], keep_last_newline: bool = True) -> Iterator[Tex
         yield Text(text if keep_last_newline else text.removesuffix("\n"), begins)
 
 
-def _parse(line: str, field: str, place: str) -> Iterator[Record]:
+def _json_values(lines: Iterator[tuple[int, str]], file: Path) -> Iterator[tuple[str, Any]]:
+    """With their places: one for each line or, if the whole file is a list, its items."""
+    for count, (number, line) in enumerate((number, line) for number, line in lines if line.strip()):
+        if count == 0 and line.lstrip().startswith("["):
+            items = _parse(line + "".join(rest for _, rest in lines), file, number)
+            yield from ((f"{file}, record {place}", item) for place, item in enumerate(items, 1))
+        else:  # files that were joined keep their marks
+            yield f"{file}:{number}", _parse(line.removeprefix("\ufeff").rstrip(), file, number)
+
+
+def _parse(text: str, file: Path, first_line: int) -> Any:
     try:
-        record = json.loads(line.removeprefix("\ufeff"))  # files that were joined keep their marks
-    except (json.JSONDecodeError, RecursionError) as error:
-        cause = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else "too deep"
-        raise UserError(f"{place}: not valid JSON ({cause}). Each line must be one whole object.") from None
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{file}:{first_line + error.lineno - 1}: not valid JSON ({error.msg}, column {error.colno}). "
+            "Each line must be one whole object, or the file one list of them."
+        ) from None
+    except RecursionError:
+        raise UserError(f"{file}:{first_line}: the JSON is nested too deeply.") from None
+    if "\\ud" in text.lower() and _UNDECODED.search(json.dumps(value, ensure_ascii=False)):
+        raise UserError(f"{file}:{first_line}: an escape such as \\ud83d lacks its other half, so it is no character.")
+    return value
+
+
+def _records_in(record: Any, field: str, place: str) -> Iterator[Record]:
     if not isinstance(record, dict):
-        raise UserError(f"{place}: each line must be one JSON object, but this is a {type(record).__name__}.")
-    if "\\ud" in line.lower() and _UNDECODED.search(json.dumps(record, ensure_ascii=False)):
-        raise UserError(f"{place}: an escape such as \\ud83d lacks its other half, so it is no character.")
+        raise UserError(f"{place}: a record must be one JSON object, but this is a {type(record).__name__}.")
 
     def string(key: str) -> str:
         if not isinstance(record[key], str):
@@ -153,7 +172,11 @@ def _messages(messages: Any, place: str) -> list[dict[str, Any]]:
             message = message | {"content": ""}
         if not (isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
             raise UserError(f"{place}: message {number} needs a 'role' and a 'content', both strings.")
-        checked.append(message | {"role": message["role"].strip().lower()})
+        role = message["role"].strip().lower()
+        if role not in _ROLES and (close := get_close_matches(role, _ROLES, n=1, cutoff=0.85)):
+            # A template would print it as it is, and a misspelt assistant's reply would not be learned.
+            raise UserError(f"{place}: message {number} has the role '{role}'. Did you mean '{close[0]}'?")
+        checked.append(message | {"role": role})
     if not any(message["role"] == "assistant" for message in checked):
         raise UserError(f"{place}: no message has the role 'assistant', so there is nothing to learn.")
     return checked
