@@ -90,7 +90,7 @@ def cases(scale: int) -> Iterator[Case]:
     yield Case("pvqvae", few, train("pvqvae", "pvqvae", *masked, "task.params.late_losses_from=5"))
     yield Case("put", few, train("put", "put", *masked, "task.params.codec=OUTPUT/pvqvae"), "pvqvae")
     yield Case(
-        "predict holes", f"{scale} megapixels", ["predict", "OUTPUT/put", "photo.jpg", "--mask", "mask.png"], "put"
+        "predict holes", f"{scale} megapixel", ["predict", "OUTPUT/put", "photo.jpg", "--mask", "mask.png"], "put"
     )
 
     shapes = [

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -12,10 +13,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import plain, zoo
-from support.launch import ROOT, config, distance
+from support.launch import ROOT, Run, config, distance
+from support.self_supervised import saved_state
 
 import dstrain
 from dstrain.cli import export
+from dstrain.data.cache import PixelCache
 from dstrain.engine import doctor
 from dstrain.errors import STOP_SIGNALS, UserError
 from dstrain.report import reporter, trackers
@@ -61,6 +64,47 @@ def test_a_run_is_evaluated_and_loaded():
     assert (
         distance(dstrain.load_model(result.folder).state_dict(), load_file(f"{result.folder}/model.safetensors")) == 0
     )
+
+
+def test_a_model_from_the_working_directory_is_loaded(tmp_path, leaves_nothing_behind):
+    (tmp_path / "own_net.py").write_text("from support.zoo import Net\n")
+    folder = dstrain.train(config(model="own_net.Net")).folder
+    del sys.modules["own_net"]
+    assert distance(dstrain.load_model(folder).state_dict(), plain.train()) < 1e-5
+
+
+class WideConvolutions(torch.nn.Sequential):
+    def __init__(self):
+        wide = [torch.nn.Conv2d(64, 64, 3, padding=1), torch.nn.Tanh()]
+        super().__init__(torch.nn.Conv2d(3, 64, 3), *wide, torch.nn.Flatten(), torch.nn.Linear(64 * 16, 7))
+
+    def forward(self, x):
+        return super().forward(x.contiguous(memory_format=torch.channels_last))
+
+
+@pytest.mark.parametrize("layout", ["zero0", "zero3"])
+def test_winograds_method_learns_what_conv2d_does(layout, monkeypatch):
+    asked = []
+    monkeypatch.setattr("dstrain.ops.winograd.function.tile_side", lambda *shape: asked.append(shape) or 4)
+    dstrain.train(config(layout, "sgd"), model=(model := plain.fresh(WideConvolutions)))
+    assert len(asked) >= 6 * 3
+    assert distance(model.state_dict(), plain.train(plain.fresh(WideConvolutions), "sgd")) < 1e-5
+
+
+@pytest.mark.parametrize(("epochs", "decoded"), [(1, 0), (2, 32)])
+def test_only_images_that_are_read_again_are_cached(epochs, decoded, monkeypatch):
+    stored = set()
+    monkeypatch.setattr(PixelCache, "put", lambda cache, index, image: stored.add(index))
+    images = {"target": "synthetic_images", "params": {"count": 32, "size": 4}}
+    loader = {"train": images, "val": images, "global_batch_size": 16, "num_workers": 0}
+    dstrain.train("demo", {"dataloader": loader, "solver.max_epochs": epochs})
+    assert len(stored) == decoded
+
+
+def test_mocos_key_encoder_keeps_the_statistics_that_are_frozen():
+    result = dstrain.train("demo/moco", {"solver.max_iterations": 2, "solver.freeze": "model.blocks.0"})
+    state = saved_state(Run(Path(result.folder)), step=2)
+    assert [bool(state[f"key.model.blocks.{n}.1.running_mean"].any()) for n in (0, 1)] == [False, True]
 
 
 class Interrupted(Classification):

@@ -9,6 +9,7 @@ import yaml
 from support.launch import ROOT, STAGES, Case, config, distance, run_cases
 from support.registration import SHALLOW, Pairs, twin_networks
 
+import dstrain
 from dstrain.config.loading import load_config
 from dstrain.data.clouds.sources import SyntheticShapes
 from dstrain.data.order import Draws
@@ -52,6 +53,8 @@ def runs(tmp_path_factory):
         "resumed": Case(drawn("zero2", 3), resume),
         "to-move": Case(drawn("zero2", 2), folder="moved"),
         "moved": Case(drawn("zero3", 3), resume),
+        "synchronised": Case(drawn("zero2", 3, solver__sync_bn=True)),
+        "to-one-rank": Case(drawn("zero2", 2, solver__sync_bn=True)),
         "half": Case(drawn(HALF_WEIGHTS, 2, solver__precision="auto", solver__activation_checkpointing="full")),
         "demo": Case(demo, ["deepspeed=zero3", "solver.max_iterations=2", "dataloader.val.params.pairs_per_shape=2"]),
     }
@@ -83,6 +86,12 @@ def test_a_resumed_run_is_the_same_bit_for_bit_and_close_on_another_stage(runs):
     assert distance(runs["resumed"].weights(), runs["whole"].weights()) == 0
     assert runs["resumed"].summary["metrics"] == runs["whole"].summary["metrics"]
     assert distance(runs["moved"].weights(), runs["whole"].weights()) < 1e-5
+
+
+def test_one_rank_goes_on_from_two(runs):
+    stopped = runs["to-one-rank"]
+    dstrain.train(drawn("zero0", 3), output=stopped.folder.parent, name=stopped.folder.name, auto_resume=True)
+    assert distance(stopped.weights(), runs["synchronised"].weights()) < 1e-5
 
 
 def test_validation_pairs_are_fixed_and_the_lowest_score_is_the_best(runs):

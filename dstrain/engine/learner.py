@@ -1,10 +1,12 @@
 """One part of a task with its optimizer, on a DeepSpeed engine."""
 
 import math
+import os
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from io import StringIO
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -20,8 +22,9 @@ from dstrain.ops import ranks
 
 T = TypeVar("T")
 
-# The answer only decides on a warning, and to give it DeepSpeed imports torch's compiler, for Muon.
-deepspeed.runtime.engine.is_zero_supported_optimizer = lambda optimizer: True
+# ZeRO imports Muon, which dstrain does not offer. Its decorators would load torch's compiler, at the cost of a second.
+with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+    import deepspeed.runtime.zero.muon.muon_optimizer
 
 
 class _Root(nn.Module):
