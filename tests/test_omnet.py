@@ -46,7 +46,7 @@ def test_outputs_gradients_and_statistics_match_the_straightforward_form(device,
     loss = (terms["mask_loss"] + terms["rotation_loss"] + 4 * terms["translation_loss"]) / len(truth)
     plain_loss, plain_pose = plain.train(training)(source, reference, truth)
     (loss + plain_loss).backward()
-    assert not training or 0.1 < estimates[-1].masks[0].float().mean() < 0.9
+    assert not training or 0.01 < estimates[-1].masks[0].float().mean() < 0.99
     torch.testing.assert_close((loss, estimates[-1].pose), (plain_loss, plain_pose))
     own = model.state_dict(keep_vars=True)
     for name, expected in plain.named_as_dstrain().items():

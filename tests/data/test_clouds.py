@@ -46,6 +46,12 @@ def shared_share(pair):
     return (KDTree(reference).query(source)[0] < 1e-5).mean()
 
 
+def test_a_crop_keeps_the_order_of_the_points_so_every_cpu_draws_the_same_pairs():
+    depth = np.random.default_rng(0).permutation(1024) // 5
+    kept = SyntheticShapes(protocol="prnet")._crop(np.arange(1024), depth)
+    assert kept.tolist() == sorted(sorted(range(1024), key=depth.__getitem__)[:768])
+
+
 @pytest.mark.parametrize(("protocol", "points"), [("prnet", 768), ("rpmnet", 717)])
 def test_the_pose_takes_the_source_to_the_reference(protocol, points):
     once, twice = (SyntheticShapes(protocol=protocol, noise=0, sampling=sampling) for sampling in ("once", "twice"))

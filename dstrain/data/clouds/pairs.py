@@ -95,7 +95,8 @@ class PairSet(Source):
 
     def _crop(self, cloud: np.ndarray, depth: np.ndarray) -> np.ndarray:
         count = max(round(self._keep * len(cloud)), 1)
-        return cloud.take(depth.argpartition(count - 1)[:count], axis=0)
+        # The order that argpartition gives would depend on the CPU.
+        return cloud.take(np.sort(depth.argsort(kind="stable")[:count]), axis=0)
 
     def _noisy(self, cloud: np.ndarray, random: np.random.Generator) -> np.ndarray:
         noise = self.noise * random.normal(size=(self._points, 3)).clip(-NOISE_CLIP, NOISE_CLIP)
