@@ -2,13 +2,14 @@
 
 import json
 import math
+import platform
 import re
 import subprocess
 
 import pytest
 import torch
 from support import large, plain
-from support.launch import BIN, ROOT, STAGES, Case, config, distance, environment, run_cases
+from support.launch import BIN, ROOT, STAGES, Case, config, distance, environment, run_cases, train
 
 from dstrain.config.loading import finish_config
 from dstrain.config.sizes import read_size
@@ -155,3 +156,11 @@ def test_budgets_on_a_gpu(tmp_path):
     runs = run_cases(tmp_path, min(torch.cuda.device_count(), 2), cases, gpu=True)
     for stage in ("zero0", "zero3"):
         assert distance(runs[f"400KiB-{stage}"].weights(), runs[f"none-{stage}"].weights()) < 1e-6
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's heap")
+def test_under_the_launcher_a_budget_keeps_the_heap_and_the_weights(runs, tmp_path):
+    run = train(tmp_path, "restarted", Case(deep("zero1", "256KiB")), ranks=2)
+    assert distance(run.weights(), runs["none-zero1"].weights()) == 0
+    plans = [json.loads((each.folder / "configs/plan.json").read_text()) for each in (run, runs["256KiB-zero1"])]
+    assert [plan["chosen"]["lean_heap"] for plan in plans] == [False, True]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dstrain.engine.footprint import Elements, Footprint
+from dstrain.engine.heap import reuses_freed_places
 from dstrain.engine.layout import Layout
 from dstrain.solver.planning.hardware import Hardware
 from dstrain.solver.planning.workload import Workload
@@ -67,8 +68,9 @@ class Costs:
         return self._priced(micro, int(max(room // 2**20, least // 2**20 + 1)) * 2**20)
 
     def _priced(self, micro: int, recomputation: Recomputation) -> Option:
-        """A CPU is faster if its heap keeps what is freed, but then it would keep much of what a budget drops."""
-        frugal = self.hardware.on_gpu or self.limited or self.layout.stage == 3 or isinstance(recomputation, int)
+        """A CPU is faster if its heap keeps what is freed, but a budget then saves only if those places are reused."""
+        wasted = isinstance(recomputation, int) and not reuses_freed_places()
+        frugal = self.hardware.on_gpu or self.limited or self.layout.stage == 3 or wasted
         if not frugal and (ample := self._with_heap(micro, recomputation, lean=False)).fits:
             return ample
         return self._with_heap(micro, recomputation, lean=True)
