@@ -31,9 +31,9 @@ class Case:
 
 
 CPU_CASES = {
-    "replknet31b": Case("replknet31b", 8, 2, 2, ("timm", "timm+tuned")),
-    "resnet50": Case("timm:resnet50", 16, 3, 3),
-    "vit_small": Case("timm:vit_small_patch16_224", 16, 3, 3),
+    "replknet31b": Case("replknet31b", 8, 2, 3, ("timm", "timm+tuned")),
+    "resnet50": Case("timm:resnet50", 16, 3, 8),
+    "vit_small": Case("timm:vit_small_patch16_224", 16, 3, 8),
     "overhead": Case(
         "timm:resnet10t", 8, 10, 60, ("timm+tuned", "lightning", "lightning+tuned", "deepspeed+tuned"), 32
     ),

@@ -83,6 +83,7 @@ def test_attention_drops_the_same_weights_in_backward():
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, 0.0), (0.25, 0.0), (2.0, 3.0)])
 def test_the_chunked_loss_is_cross_entropy(half, scale, cap, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * 50)
+    monkeypatch.setattr(head, "_IN_CACHE", 3 * 50)
     check_head("cpu", half, scale, cap)
 
 

@@ -11,7 +11,7 @@ from timm.layers import DropPath
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from dstrain.ops import accelerate_depthwise
+from dstrain.ops import accelerate
 
 # Layer-wise rate decay gives one id to this many blocks of a stage.
 BLOCKS_PER_LAYER_ID = 4
@@ -65,7 +65,7 @@ class RepLKNet(nn.Module):
         )
         self.norm = nn.BatchNorm2d(widths[-1])
         self.head = nn.Linear(widths[-1], num_classes) if num_classes else nn.Identity()
-        accelerate_depthwise(self)
+        accelerate(self)
 
     def forward_features(self, x: Tensor) -> Tensor:
         x = self.stages[0](self.stem(x.contiguous(memory_format=torch.channels_last)))
@@ -215,8 +215,7 @@ class ConvBN(nn.Sequential):
     def __init__(
         self, inputs: int, outputs: int, kernel: int, *, stride: int = 1, groups: int = 1, relu: bool = False
     ) -> None:
-        kind = PointwiseConv2d if kernel == stride == groups == 1 else nn.Conv2d
-        conv = kind(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+        conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
         super().__init__(OrderedDict(conv=conv, bn=nn.BatchNorm2d(outputs)))
         if relu:
             self.relu = nn.ReLU(inplace=True)
@@ -226,30 +225,3 @@ class ConvBN(nn.Sequential):
         if isinstance(self.bn, nn.modules.batchnorm._BatchNorm):
             self.conv, self.bn = fuse_conv_bn_eval(self.conv, self.bn), nn.Identity()
         return self.conv
-
-
-class PointwiseConv2d(nn.Conv2d):
-    """A 1×1 convolution. It trains in fp32 on a CPU by matrix products, which beat oneDNN's weight gradient."""
-
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        fp32_on_cpu = input.is_cpu and input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if fp32_on_cpu and bias is None and self.training:
-            return _PointwiseProduct.apply(input.movedim(1, -1), weight).movedim(-1, 1)
-        return super()._conv_forward(input, weight, bias)
-
-
-class _PointwiseProduct(torch.autograd.Function):
-    """Keeps the parameter itself. `F.linear` would keep a view of it, and so the memory that ZeRO-3 means to free."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return x @ weight.flatten(1).T
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        return (
-            grad @ weight.flatten(1) if ctx.needs_input_grad[0] else None,
-            (grad.flatten(0, -2).T @ x.flatten(0, -2)).view_as(weight) if ctx.needs_input_grad[1] else None,
-        )

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules._functions import SyncBatchNorm as CudaSyncBatchNorm
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
 
 from dstrain.ops import ranks
+from dstrain.ops.rerouting import replace_function
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
@@ -48,26 +48,10 @@ def adapt_batch_norms(model: nn.Module, *, synchronise: bool, half_weights: bool
         asks_for_sync = isinstance(module, nn.SyncBatchNorm)
         across_ranks = (synchronise or asks_for_sync) and ranks.world_size() > 1
         vars(module)["across_ranks"] = across_ranks  # for subclasses that never call F.batch_norm
-        forward: Callable[..., Tensor] = module.forward
-        if type(module) is nn.SyncBatchNorm:
-            forward = partial(_BatchNorm.forward, module)  # its own forward refuses CPU tensors
         if across_ranks or half_weights:
-            module.forward = partial(_rerouted, forward, across_ranks)  # type: ignore[method-assign]
-
-
-def _rerouted(forward: Callable[..., Tensor], across_ranks: bool, *args: Any, **kwargs: Any) -> Tensor:
-    with _Reroute(across_ranks):
-        return forward(*args, **kwargs)
-
-
-class _Reroute(TorchFunctionMode):
-    def __init__(self, across_ranks: bool) -> None:
-        self.across_ranks = across_ranks
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.batch_norm:
-            func = partial(_batch_norm, self.across_ranks)
-        return func(*args, **(kwargs or {}))
+            if type(module) is nn.SyncBatchNorm:
+                vars(module)["forward"] = partial(_BatchNorm.forward, module)  # its own refuses CPU tensors
+            replace_function(module, F.batch_norm, partial(_batch_norm, across_ranks))
 
 
 def _batch_norm(

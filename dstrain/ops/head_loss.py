@@ -16,6 +16,7 @@ from dstrain.ops.tensors import product_type
 IGNORED = -100
 # The logits of one chunk. Each chunk reads the whole head three times, so small ones are slow.
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
+_IN_CACHE = 3 * 2**19
 
 
 @torch.compiler.disable
@@ -60,7 +61,8 @@ def _loss_and_gradients(
     compiled: bool,
 ) -> list[Tensor]:
     total, d_hidden, d_weight, d_bias = results = _zeros(hidden, weight, bias, targets, wanted)
-    score = _compiled_score() if compiled and hidden.is_cuda else _score
+    score = _score_in_pieces if hidden.is_cpu and dtype != torch.float32 else _score
+    score = _compiled_score() if compiled and hidden.is_cuda else score
     with torch.autocast(hidden.device.type, enabled=False):
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         learned = (targets != IGNORED).nonzero().flatten()
@@ -95,9 +97,9 @@ def _forward_flops(hidden: torch.Size, weight: torch.Size, *rest: Any, **others:
 
 
 def _products(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if inputs.is_cuda:
+    if inputs.is_cuda or inputs.dtype != torch.float32:
         return F.linear(inputs, weight, bias)
-    # A CPU writes rows as long as a vocabulary at well under its full speed, so the result is laid out transposed.
+    # MKL writes rows as long as a vocabulary at well under its full speed, so the result is laid out transposed.
     return (weight @ inputs.T if bias is None else torch.addmm(bias[:, None], weight, inputs.T)).T
 
 
@@ -122,6 +124,15 @@ def _score(products: Tensor, targets: Tensor, scale: float, cap: float) -> tuple
     return (sums.log() - right).sum(), gradient.to(products.dtype)
 
 
+def _score_in_pieces(products: Tensor, targets: Tensor, scale: float, cap: float) -> tuple[Tensor, Tensor]:
+    """The fp32 copy of a few rows stays in a CPU's cache through all passes."""
+    total, step = products.new_zeros((), dtype=torch.float32), max(_IN_CACHE // products.shape[1], 1)
+    for rows, wanted in zip(products.split(step), targets.split(step), strict=True):
+        loss, rows[:] = _score(rows, wanted, scale, cap)
+        total += loss
+    return total, products
+
+
 @cache
 def _compiled_score() -> Any:
     return torch.compile(_score)
@@ -135,4 +146,6 @@ def _add_product(total: Tensor, first: Tensor, second: Tensor) -> None:
     elif first.dtype == torch.float16:  # no loss scale could cure an overflow here
         total.addmm_(first.float(), second.float())
     else:
-        total += first @ second
+        step = max(_IN_CACHE // total.shape[1], 1) if total.is_cpu else len(total)
+        for rows, factor in zip(total.split(step), first.split(step), strict=True):
+            rows += factor @ second

@@ -1,20 +1,29 @@
-"""Putting a faster convolution into the layers of any model. Each keeps its class, parameters and hooks."""
+"""Putting other operators into the layers of any model. Each keeps its class, parameters and hooks."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+Convolve = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
-def reroute(
-    model: nn.Module, suits: Callable[[nn.Conv2d], bool], convolve: Callable[[Tensor, Tensor, Tensor | None], Tensor]
-) -> list[str]:
-    """Only ordinary layers whose output has their input's size are asked about. Returns the changed ones' names."""
-    plain = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d) and _is_plain(layer)}
-    changed = [name for name, layer in plain.items() if suits(layer)]
-    for name in changed:
-        vars(plain[name])["_conv_forward"] = convolve
+def reroute(model: nn.Module, replacement: Callable[[nn.Conv2d], Convolve | None]) -> list[str]:
+    """Only ordinary layers that are padded by their kernel's radius are asked about. Returns the changed ones."""
+    changed = []
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Conv2d) and _is_plain(layer) and (convolve := replacement(layer)):
+            vars(layer)["_conv_forward"] = convolve
+            changed.append(name)
     return changed
+
+
+def replace_function(layer: nn.Module, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    """Within the layer's forward pass, whatever its class makes of it."""
+    vars(layer)["forward"] = partial(_forward, layer.forward, original, replacement)
 
 
 def needs_stock_operators() -> bool:
@@ -30,7 +39,20 @@ def _is_plain(layer: nn.Conv2d) -> bool:
     return (
         not has_own_forward
         and all(size % 2 == 1 for size in layer.kernel_size)
-        and layer.stride == layer.dilation == (1, 1)
+        and layer.dilation == (1, 1)
         and layer.padding_mode == "zeros"
         and layer.padding in ("same", tuple(size // 2 for size in layer.kernel_size))
     )
+
+
+def _forward(forward: Callable[..., Any], original: Any, replacement: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _Replacing(original, replacement):
+        return forward(*args, **kwargs)
+
+
+class _Replacing(TorchFunctionMode):
+    def __init__(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+        self.original, self.replacement = original, replacement
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self.replacement if func is self.original else func)(*args, **(kwargs or {}))

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.overrides import TorchFunctionMode
 
+from dstrain.ops.attention import product_attention
+
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that occurs in the device's wins.
 _PEAKS = {
     "H100 PCIe": 756,
@@ -23,6 +25,7 @@ _PEAKS = {
     "V100": 125,
 }
 _PRODUCTS = (F.linear, torch.matmul, torch.bmm, torch.mm, Tensor.matmul, Tensor.__matmul__)
+_ATTENTIONS = (F.scaled_dot_product_attention, product_attention)
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:
@@ -72,7 +75,7 @@ class _Counter(TorchFunctionMode):
         if len(factors) > 1:
             weight = factors[1] if isinstance(factors[1], nn.Parameter) else None
             self.add(output.numel() * factors[0].shape[-1], weight)
-        elif func is F.scaled_dot_product_attention and len(args) > 1:
+        elif func in _ATTENTIONS and len(args) > 1:
             self.add((args[0].numel() + output.numel()) * args[1].shape[-2])
         self.above_trained_layer |= any(
             isinstance(a, nn.Parameter) and a.requires_grad for a in (*args, *kwargs.values())

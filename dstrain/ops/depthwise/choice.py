@@ -9,9 +9,10 @@ import torch
 from dstrain.ops.depthwise import direct, spectral, strips, toeplitz
 from dstrain.ops.depthwise.problem import Problem, Work
 
-# Nanoseconds for one unit of each kind of work. The CPU's are fitted to timings on two AVX2 cores.
+# Nanoseconds for one unit of each kind of work. The CPU's are fitted to two cores: AVX2 in fp32, and AVX-512 in bf16.
 # The GPU's are estimates from an H100's data sheet, with a generous rate for `conv2d`.
-_CPU = Work(calls=12_000, moved=1 / 8, products=1 / 65, taps=1 / 36)
+_CPU_FP32 = Work(calls=12_000, moved=1 / 8, products=1 / 65, taps=1 / 36)
+_CPU_HALF = Work(calls=12_000, moved=1 / 9, products=1 / 250, taps=1 / 90)
 _GPU_FP32 = Work(calls=8_000, moved=1 / 200, products=1 / 15_000, taps=1 / 3_000)
 _GPU_HALF = Work(calls=8_000, moved=1 / 300, products=1 / 100_000, taps=1 / 3_000)
 
@@ -31,7 +32,8 @@ def can_gain(kernel_size: int, dtype: torch.dtype, device: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def choose(problem: Problem) -> Choice:
-    prices = _CPU if problem.device == "cpu" else _GPU_FP32 if problem.dtype == torch.float32 else _GPU_HALF
+    full, half = (_CPU_FP32, _CPU_HALF) if problem.device == "cpu" else (_GPU_FP32, _GPU_HALF)
+    prices = full if problem.working_dtype == torch.float32 else half
 
     def nanoseconds(work: Work) -> float:
         return sum(amount * price for amount, price in zip(work, prices, strict=True))

@@ -46,8 +46,8 @@ class Problem(NamedTuple):
 
     @property
     def working_dtype(self) -> torch.dtype:
-        """Half precision pays only on tensor cores."""
-        return self.dtype if self.device == "cuda" else torch.promote_types(self.dtype, torch.float32)
+        """That of matrix products. On a CPU, fp16 does not pay."""
+        return torch.float32 if (self.device, self.dtype) == ("cpu", torch.float16) else self.dtype
 
     def pieces(self, count: int, elements_each: int) -> list[slice]:
         """Cuts `count` samples or channels into runs of a size that suits the device."""

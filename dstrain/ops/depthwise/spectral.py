@@ -34,7 +34,7 @@ def weight_gradient(x: Tensor, grad: Tensor, problem: Problem) -> Tensor:
     total = x.new_zeros(_spectrum_shape(problem), dtype=kernels.dtype)
     for samples in _pieces(problem):
         product = _times_conjugate(maps.forward(x[samples]), maps.forward(grad[samples]))
-        total += product.sum(0, dtype=total.dtype) if len(product) > 1 else product[0]
+        total += product.sum(0) if len(product) > 1 else product[0]
     return rearrange(kernels.inverse(total[None]), "1 c h w -> c 1 h w")
 
 

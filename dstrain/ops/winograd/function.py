@@ -21,11 +21,11 @@ FEWEST_CHANNELS = 64
 def accelerate_dense(model: nn.Module) -> list[str]:
     """Makes wide 3×3 layers use `winograd_conv2d`, in place, and returns the names of those it changed."""
 
-    def suits(layer: nn.Conv2d) -> bool:
-        wide = min(layer.in_channels, layer.out_channels) >= FEWEST_CHANNELS
-        return wide and layer.kernel_size == (3, 3) and layer.groups == 1
+    def replacement(layer: nn.Conv2d) -> Any:
+        wide = min(layer.in_channels, layer.out_channels) >= FEWEST_CHANNELS and layer.groups == 1
+        return winograd_conv2d if wide and layer.kernel_size == (3, 3) and layer.stride == (1, 1) else None
 
-    return reroute(model, suits, winograd_conv2d)
+    return reroute(model, replacement)
 
 
 def winograd_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

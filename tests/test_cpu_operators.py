@@ -1,0 +1,111 @@
+"""The CPU's attention, 1×1 and strided depth-wise layers against the stock ones in float64, whatever this CPU is."""
+
+import copy
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from dstrain.engine.recompute.budget import Budget
+from dstrain.ops import accelerate, attention, pointwise
+from dstrain.report.flops import training_flops
+
+seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def always_chosen():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pointwise, "FEWEST_WEIGHTS", {torch.bfloat16: 1, torch.float32: 1})
+        patch.setattr(attention, "_gains_here", lambda: True)
+        patch.setattr(attention, "_SCORES_OF_A_HEAD", range(1, 400))
+        patch.setattr(attention, "_SCORES_AT_ONCE", 400)
+        yield
+
+
+def error(found, expected):
+    assert [each.shape for each in found] == [each.shape for each in expected]
+    return max(((own - exact).norm() / (exact.norm() + 0.1)).item() for own, exact in zip(found, expected, strict=True))
+
+
+def results(layer, x, half, penalty=False):
+    """The output, changed in place as by a ReLU, and the gradients, or those of a penalty on them."""
+    inputs = [x.clone().requires_grad_(), *layer.parameters()]
+    with torch.autocast("cpu", torch.bfloat16, half):
+        y = layer(inputs[0]).add_(1)
+    gradients = torch.autograd.grad(y.square().sum(), inputs, create_graph=penalty)
+    return [y, *(torch.autograd.grad(gradients[0].square().sum(), inputs) if penalty else gradients)]
+
+
+@seeded
+@given(st.tuples(*[st.integers(2, 7)] * 5), st.tuples(*[st.integers(1, 3)] * 2), *[st.booleans()] * 3)
+def test_pointwise_layers_of_any_shape_and_stride(sizes, stride, bias, half, penalty):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(sizes[1], sizes[4], 1, stride, bias=bias)
+    x, exact = torch.randn(sizes[:4]).contiguous(memory_format=torch.channels_last), copy.deepcopy(layer).double()
+    assert accelerate(layer) == [""]
+    assert "Product" in layer(x).grad_fn.name()
+    assert error(results(layer, x, half, penalty), results(exact, x.double(), False, penalty)) < (
+        3e-2 if half else 1e-5
+    )
+
+
+@seeded
+@given(st.tuples(*[st.integers(2, 9)] * 4), st.sampled_from([3, 5]), st.sampled_from([2, (1, 3)]), *[st.booleans()] * 2)
+def test_strided_depthwise_layers_in_bf16(sizes, kernel, stride, bias, penalty):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(sizes[1], sizes[1], kernel, stride, kernel // 2, groups=sizes[1], bias=bias)
+    x, exact = torch.randn(sizes), copy.deepcopy(layer).double()
+    assert accelerate(layer) == [""]
+    assert error(results(layer, x, True, penalty), results(exact, x.double(), False, penalty)) < 3e-2
+
+
+@seeded
+@given(st.tuples(*[st.integers(1, 13)] * 6), st.sampled_from([None, 0.2]))
+def test_attention_of_any_shape(sizes, scale):
+    torch.manual_seed(0)
+    batch, heads, queries, keys, width, values = sizes
+    shapes = [(queries, width), (keys, width), (keys, values), (queries, values)]
+    *inputs, grad = (torch.randn(batch, n, heads, w).bfloat16().transpose(1, 2).requires_grad_() for n, w in shapes)
+    found = attention.attention(*inputs, attn_mask=None, dropout_p=0.0, scale=scale)
+    exact = F.scaled_dot_product_attention(*(each.double() for each in inputs), scale=scale)
+    assert "dstrain" in found.grad_fn.name()
+    assert error(*([y, *torch.autograd.grad(y, inputs, grad.to(y.dtype))] for y in (found, exact))) < 2e-2
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"dropout_p": 0.5}, {"attn_mask": torch.eye(5).bool()}])
+def test_other_attention_is_left_to_torch(options):
+    inputs, outputs = torch.randn(3, 2, 2, 5, 4).bfloat16(), []
+    for attend in (attention.attention, F.scaled_dot_product_attention):
+        torch.manual_seed(0)
+        outputs.append(attend(*inputs, **options))
+    assert torch.equal(*outputs)
+
+
+def test_a_transformer_keeps_its_gradients_and_flops_and_a_budget_changes_nothing():
+    torch.manual_seed(0)
+    stock = timm.create_model("test_vit", img_size=64, num_classes=5)
+    fast, x = copy.deepcopy(stock), torch.randn(4, 3, 64, 64)
+    assert [len(accelerate(fast)) for _ in range(2)] == [len(fast.blocks), 0]
+    assert fast(x).equal(stock(x))
+    assert 0 < error(results(fast, x, True), results(stock, x, True)) < 5e-2
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        assert len({training_flops(model, lambda model=model: len(model(x))) for model in (stock, fast)}) == 1
+        plain = fast(x).sum()
+        with Budget(400_000).forward_pass(0):
+            budgeted = fast(x).sum()
+    assert all(map(torch.equal, *(torch.autograd.grad(loss, [*fast.parameters()]) for loss in (plain, budgeted))))
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("test_vit", {"img_size": 64}), ("test_efficientnet", {})])
+def test_a_compiler_or_an_export_sees_stock_operators_in_one_graph(name, sizes):
+    model, x = timm.create_model(name, **sizes).eval(), torch.randn(2, 3, 64, 64)
+    stock = copy.deepcopy(model)
+    assert accelerate(model)
+    assert "dstrain" not in str(torch.export.export(model, (x,)).graph)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.compile(model, backend="eager", fullgraph=True)(x).equal(stock(x))
