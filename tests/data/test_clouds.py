@@ -47,9 +47,9 @@ def shared_share(pair):
 
 
 def test_a_crop_keeps_the_order_of_the_points_so_every_cpu_draws_the_same_pairs():
-    depth = np.random.default_rng(0).permutation(1024) // 5
-    kept = SyntheticShapes(protocol="prnet")._crop(np.arange(1024), depth)
-    assert kept.tolist() == sorted(sorted(range(1024), key=depth.__getitem__)[:768])
+    depth = np.random.default_rng(0).permutation(2048) // 5
+    kept = SyntheticShapes(protocol="prnet")._crop(np.arange(2048), depth)
+    assert kept.tolist() == sorted(sorted(range(2048), key=depth.__getitem__)[:768])
 
 
 @pytest.mark.parametrize(("protocol", "points"), [("prnet", 768), ("rpmnet", 717)])
