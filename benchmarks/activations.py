@@ -19,7 +19,7 @@ import transformers
 from harness import machine
 from torch import Tensor, nn
 
-from dstrain.engine.heap import keep_freed_memory
+from dstrain.engine.heap import keep_freed_memory, restart_to_reuse_freed_places
 from dstrain.engine.precision import Precision, best_precision
 from dstrain.engine.recompute.blocks import recompute_in_backward, repeated_blocks
 from dstrain.engine.recompute.budget import Budget
@@ -134,6 +134,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path, help="a picture to write")
     options = parser.parse_args()
+    restart_to_reuse_freed_places()
     keep_freed_memory()
     print(machine())
     results = {name: compare(name, options.rounds, 6 if DEVICE.type == "cuda" else 1) for name in options.models}

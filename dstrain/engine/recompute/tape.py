@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,8 @@ class Tape(TorchDispatchMode):
         self.operators: list[Any] = []
         self.values: list[Value] = []
         self._trace, self._room, self._precedent, self._timed = Trace(), budget, precedent, timed
-        self._current: dict[StorageWeakRef, Value] = {}
+        # By a storage's address, which the weak reference keeps from being given to another.
+        self._current: dict[int, tuple[Value, StorageWeakRef]] = {}
         self._calls: list[Call] = []
         self._weight_views: list[View] = []
         self._blank: set[Value] = set()
@@ -87,17 +88,17 @@ class Tape(TorchDispatchMode):
 
     def value_of(self, tensor: Tensor) -> Value:
         storage = tensor.untyped_storage()
-        if not (value := self._current.get(StorageWeakRef(storage))):
-            value = self._new_value(storage, 0, None)
-        return value
+        known = self._current.get(storage._cdata)
+        return known[0] if known else self._new_value(storage, 0, None)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, traits = kwargs or {}, traits_of(operator)
         if traits.only_views:
             return self.run(operator, args, kwargs)
-        given = tensors_in([args, list(kwargs.values())])
-        written = tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in traits.writes])
-        written = list({id(tensor): tensor for tensor in written}.values())
+        given, written = tensors_in([*args, *kwargs.values()]), []
+        if traits.writes:
+            written = tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in traits.writes])
+            written = list({id(tensor): tensor for tensor in written}.values())
         call = self._call(operator, traits, args, kwargs, given, written)
         before = [self._before_write(tensor) for tensor in written]
         began = self._clock(given)
@@ -105,9 +106,9 @@ class Tape(TorchDispatchMode):
         seconds = self._clock(given) - began
 
         results = tensors_in(result)
-        known = {StorageWeakRef(tensor.untyped_storage()) for tensor in given}
+        known = {tensor.untyped_storage()._cdata for tensor in given}
         for place, tensor in enumerate([*written, *results]):
-            key = StorageWeakRef(storage := tensor.untyped_storage())
+            key = (storage := tensor.untyped_storage())._cdata
             if place < len(written) and not before[place].size:
                 self._new_value(storage, 0, None)  # a buffer: it is not ours to make again
             elif place < len(written) or key not in known:
@@ -165,7 +166,7 @@ class Tape(TorchDispatchMode):
     def _new_value(self, storage: UntypedStorage, size: int, call: Call | None) -> Value:
         value = Value(len(self.values), size, call, None if call else storage)
         self.values.append(value)
-        self._current[StorageWeakRef(storage)] = value
+        self._current[storage._cdata] = (value, StorageWeakRef(storage))
         self._trace.sizes.append(size)
         self._trace.makers.append(NO_CALL)
         return value
@@ -209,7 +210,8 @@ class Tape(TorchDispatchMode):
 
 
 def _unpack(packed: View | Tensor) -> Tensor:
-    with _disable_current_modes():  # a gradient penalty unpacks while the tape still runs
+    # A gradient penalty unpacks while the tape still runs.
+    with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
         return packed.tensor() if isinstance(packed, View) else packed
 
 

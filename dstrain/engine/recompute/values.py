@@ -15,6 +15,8 @@ from torch import Tensor, UntypedStorage, nn
 
 from dstrain.engine.partitions import gathered
 
+_NESTS = (list, tuple)
+
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Value:
@@ -108,12 +110,16 @@ def map_leaves(tree: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     """An operator's arguments are plain nests, for which this is several times as fast as torch's pytree."""
     if isinstance(tree, kind):
         return function(tree)
-    if type(tree) in (list, tuple):
+    if type(tree) in _NESTS:
         return [map_leaves(item, kind, function) for item in tree]
     return {key: map_leaves(item, kind, function) for key, item in tree.items()} if type(tree) is dict else tree
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    if isinstance(tree, list | tuple):
-        return [tensor for item in tree for tensor in tensors_in(item)]
-    return [tree] if isinstance(tree, Tensor) and tree.layout == torch.strided else []
+    found = []
+    for item in tree if isinstance(tree, _NESTS) else (tree,):
+        if isinstance(item, _NESTS):
+            found += tensors_in(item)
+        elif isinstance(item, Tensor) and item.layout == torch.strided:
+            found.append(item)
+    return found
