@@ -73,7 +73,8 @@ def train(contender: str, config: dict[str, Any]) -> Result:
             result = json.loads(output.rpartition("\nRESULT")[2].splitlines()[0])
             return Result(time.perf_counter() - began, result["seconds"], result["top1"])
         overrides = ["solver.compile=true"] * ("compiled" in switches)
-        run(deepspeed_command(1, "--config_file", file, "--output", scratch, "--log_frequency", 1, *overrides))
+        command = [sys.executable, "-m", "dstrain", "train"] if "direct" in switches else deepspeed_command(1)
+        run([*command, "--config_file", str(file), "--output", scratch, "--log_frequency", "1", *overrides])
         seconds = time.perf_counter() - began
         rows = [json.loads(line) for line in Path(scratch, "run/logs/metrics.jsonl").read_text().splitlines()]
         updates, batch = [row for row in rows if row["split"] == "train"], config["dataloader"]["global_batch_size"]

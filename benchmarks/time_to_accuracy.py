@@ -1,6 +1,7 @@
 """Whole-process time and top-1 of the fine-tuning recipe, beside a tuned plain timm loop.
 
 The peer has the recipe's optimizer, rules, frozen layers, schedule and augmentation, at the model's own input size.
+It is one plain process, as is `recipe-direct`, which is `dstrain train`. The others start by the `deepspeed` command.
 """
 
 import argparse
@@ -14,14 +15,14 @@ from harness import ROOT, Result, machine, train
 from dstrain.config.yaml_text import parse_yaml
 
 RECIPE = ROOT / "model_configs/classification/resnet18_finetune.yaml"
-CONTENDERS = {"recipe": "dstrain", "fixed-size": "dstrain", "peer": "timm+tuned"}
+CONTENDERS = {"recipe": "dstrain", "recipe-direct": "dstrain+direct", "fixed-size": "dstrain", "peer": "timm+tuned"}
 
 
 def config_of(contender: str, data: Path, seed: int, epochs: int) -> dict[str, Any]:
     config = parse_yaml(RECIPE.read_text(), str(RECIPE)) | {"seed": seed}
     for split in ("train", "val"):
         config["dataloader"][split]["params"]["root"] = str(data / split)
-    if contender != "recipe":
+    if not contender.startswith("recipe"):
         del config["dataloader"]["progressive_sizes"], config["dataloader"]["val"]["params"]["size"]
         config["solver"]["max_epochs"] = epochs
     return dict(config)
@@ -57,7 +58,7 @@ def main() -> None:
             for contender, found in results.items():
                 found.append(train(CONTENDERS[contender], config_of(contender, data, seed, options.epochs)))
                 print(
-                    f"seed {seed}  {contender:10} {found[-1].process_seconds:6.1f} s  top-1 {found[-1].top1:.1%}",
+                    f"seed {seed}  {contender:13} {found[-1].process_seconds:6.1f} s  top-1 {found[-1].top1:.1%}",
                     flush=True,
                 )
     medians = {name: statistics.median(result.process_seconds for result in found) for name, found in results.items()}

@@ -15,7 +15,7 @@ from dstrain.ops.tensors import product_type
 # The smallest layers that gain. In fp32, oneDNN wins where it has AVX-512.
 FEWEST_WEIGHTS = {torch.bfloat16: 2**19}
 if torch.backends.cpu.get_cpu_capability() == "AVX2":
-    FEWEST_WEIGHTS[torch.float32] = 2**14
+    FEWEST_WEIGHTS[torch.float32] = 2**18
 
 
 def accelerate_pointwise(model: nn.Module) -> list[str]:

@@ -6,7 +6,7 @@ dataloader:
   val: {target: image_folder, params: {root: data/val, size: 160}}
   global_batch_size: 32
   # Random crops magnify objects, so training may end below the size of the evaluation.
-  progressive_sizes: [96, 128, 128]
+  progressive_sizes: [96, 96, 128]
 solver:
   max_epochs: 3
   eval_epochs: 3
