@@ -17,8 +17,8 @@ from dstrain.tasks.registration.metrics import derived_metrics, error_sums
 from dstrain.tasks.registration.task import Registration
 
 
-def batch(count=8):
-    return pairs_of(SyntheticShapes(points=40, protocol="rpmnet"), count)
+def batch(count=8, seed=0):
+    return pairs_of(SyntheticShapes(points=40, protocol="rpmnet", seed=seed), count)
 
 
 def random_poses(count, seed):
@@ -40,13 +40,13 @@ def test_the_published_network_has_the_published_parameters():
 @pytest.mark.parametrize("training", [True, False])
 def test_outputs_gradients_and_statistics_match_the_straightforward_form(device, training):
     model, plain = (network.double().to(device) for network in twin_networks(scrambled_norms=True))
-    source, reference, truth = (part.double().to(device) for part in batch())
+    source, reference, truth = (part.double().to(device) for part in batch(seed=2))
     estimates = model.train(training)(source, reference)
     terms = loss_terms(estimates, source, reference, truth, 0.1)
     loss = (terms["mask_loss"] + terms["rotation_loss"] + 4 * terms["translation_loss"]) / len(truth)
     plain_loss, plain_pose = plain.train(training)(source, reference, truth)
     (loss + plain_loss).backward()
-    assert not training or 0.01 < estimates[-1].masks[0].float().mean() < 0.99
+    assert not training or 0.1 < estimates[-1].masks[0].float().mean() < 0.9
     torch.testing.assert_close((loss, estimates[-1].pose), (plain_loss, plain_pose))
     own = model.state_dict(keep_vars=True)
     for name, expected in plain.named_as_dstrain().items():
