@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dstrain.ops.rerouting import needs_stock_operators, replace_function
+from dstrain.ops.rerouting import replace_function, runs_eagerly
 from dstrain.ops.tensors import product_type
 
 _SCORES_OF_A_HEAD = range(2**10, 2**21)
@@ -41,8 +41,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *others: Any, **options
         or not (query.is_cpu and product_type(query) == torch.bfloat16)
         or not (query.dim() == 4 and query.shape[:2] == key.shape[:-2] == value.shape[:-2] and query.numel())
         or query.shape[2] * key.shape[2] not in _SCORES_OF_A_HEAD
-        or torch.compiler.is_compiling()
-        or needs_stock_operators()
+        or not runs_eagerly()
     ):
         return F.scaled_dot_product_attention(query, key, value, *others, **options)
     scale = query.shape[3] ** -0.5 if options.get("scale") is None else options["scale"]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dstrain.ops.depthwise.problem import is_channels_last
-from dstrain.ops.rerouting import needs_stock_operators, reroute
+from dstrain.ops.rerouting import Convolve, reroute, runs_eagerly
 from dstrain.ops.tensors import product_type
 
 # The smallest layers that gain. In fp32, oneDNN wins where it has AVX-512.
@@ -19,7 +19,7 @@ if torch.backends.cpu.get_cpu_capability() == "AVX2":
 
 
 def accelerate_pointwise(model: nn.Module) -> list[str]:
-    def replacement(layer: nn.Conv2d) -> Any:
+    def replacement(layer: nn.Conv2d) -> Convolve | None:
         wide = layer.in_channels * layer.out_channels >= min(FEWEST_WEIGHTS.values())
         return partial(_convolve, layer.stride) if wide and layer.kernel_size == (1, 1) and layer.groups == 1 else None
 
@@ -28,7 +28,7 @@ def accelerate_pointwise(model: nn.Module) -> list[str]:
 
 def _convolve(stride: tuple[int, ...], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dtype = product_type(weight)
-    if torch.compiler.is_compiling() or needs_stock_operators() or not _gains(x, weight, dtype):
+    if not runs_eagerly() or not _gains(x, weight, dtype):
         return F.conv2d(x, weight, bias, stride)
     bias = None if bias is None else bias.to(dtype)
     return _Product.apply(x.to(dtype), weight.to(dtype), bias, stride)

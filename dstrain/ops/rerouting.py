@@ -31,6 +31,11 @@ def needs_stock_operators() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
+def runs_eagerly() -> bool:
+    """For the operators that give way to the stock ones under torch.compile too."""
+    return not (torch.compiler.is_compiling() or needs_stock_operators())
+
+
 def _is_plain(layer: nn.Conv2d) -> bool:
     has_own_forward = any(
         name in vars(layer) or getattr(type(layer), name) is not getattr(nn.Conv2d, name)

@@ -1,13 +1,12 @@
 """Puts the operator into the depth-wise layers of any model."""
 
 from functools import partial
-from typing import Any
 
 from torch import nn
 
 from dstrain.ops.depthwise.function import depthwise_conv2d
 from dstrain.ops.depthwise.strided import strided_conv2d
-from dstrain.ops.rerouting import reroute
+from dstrain.ops.rerouting import Convolve, reroute
 
 SMALLEST_KERNEL = 5
 
@@ -18,7 +17,7 @@ def accelerate_depthwise(model: nn.Module) -> list[str]:
     Each layer keeps its class, parameters and hooks.
     """
 
-    def replacement(layer: nn.Conv2d) -> Any:
+    def replacement(layer: nn.Conv2d) -> Convolve | None:
         large = layer.stride == (1, 1) and max(layer.kernel_size) >= SMALLEST_KERNEL
         return depthwise_conv2d if large and _is_depthwise(layer) else None
 
@@ -26,7 +25,7 @@ def accelerate_depthwise(model: nn.Module) -> list[str]:
 
 
 def accelerate_strided(model: nn.Module) -> list[str]:
-    def replacement(layer: nn.Conv2d) -> Any:
+    def replacement(layer: nn.Conv2d) -> Convolve | None:
         return partial(strided_conv2d, layer.stride) if layer.stride != (1, 1) and _is_depthwise(layer) else None
 
     return reroute(model, replacement)

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
-from dstrain.ops.rerouting import needs_stock_operators
+from dstrain.ops.rerouting import runs_eagerly
 from dstrain.ops.tensors import product_type
 
 
 def strided_conv2d(stride: tuple[int, ...], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     geometry: dict[str, Any] = {"stride": stride, "padding": [n // 2 for n in weight.shape[2:]], "groups": len(weight)}
     suits = x.is_cpu and x.dim() == 4 and product_type(weight) == torch.bfloat16 and x.requires_grad
-    if not suits or torch.compiler.is_compiling() or needs_stock_operators():
+    if not (suits and runs_eagerly()):
         return F.conv2d(x, weight, bias, **geometry)
     y = _Convolution.apply(x.bfloat16(), weight.bfloat16(), geometry)
     return y if bias is None else y + bias.bfloat16()[:, None, None]

@@ -10,7 +10,7 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 from torch.utils.flop_counter import register_flop_formula
 
 from dstrain.ops.depthwise.problem import is_channels_last
-from dstrain.ops.rerouting import needs_stock_operators, reroute
+from dstrain.ops.rerouting import Convolve, reroute, runs_eagerly
 from dstrain.ops.tensors import product_type
 from dstrain.ops.winograd import tiles
 from dstrain.ops.winograd.choice import DIRECT, tile_side
@@ -21,7 +21,7 @@ FEWEST_CHANNELS = 64
 def accelerate_dense(model: nn.Module) -> list[str]:
     """Makes wide 3×3 layers use `winograd_conv2d`, in place, and returns the names of those it changed."""
 
-    def replacement(layer: nn.Conv2d) -> Any:
+    def replacement(layer: nn.Conv2d) -> Convolve | None:
         wide = min(layer.in_channels, layer.out_channels) >= FEWEST_CHANNELS and layer.groups == 1
         return winograd_conv2d if wide and layer.kernel_size == (3, 3) and layer.stride == (1, 1) else None
 
@@ -39,7 +39,7 @@ def winograd_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 def _gains(x: Tensor, weight: Tensor) -> bool:
     if not (x.is_cpu and x.dtype == product_type(weight) == torch.float32 and x.dim() == 4 and is_channels_last(x)):
         return False
-    if torch.compiler.is_compiling() or needs_stock_operators() or x.shape[1] != weight.shape[1]:
+    if not runs_eagerly() or x.shape[1] != weight.shape[1]:
         return False
     return tile_side(x.shape, len(weight), torch.is_grad_enabled() and weight.requires_grad) != DIRECT
 
