@@ -70,7 +70,8 @@ def train(work: Work, phase: Phase) -> bool:
         keeper.export_final(progress)
         ranks.barrier()
         assembly.task.after_training()
-    reporter.finish(_summary("finished" if finished else "stopped", progress, batches))
+    summary = _summary("finished" if finished else "stopped", progress, batches)
+    reporter.finish(assembly.task.summary_entries() | summary)
     return finished
 
 

@@ -128,6 +128,10 @@ class Task(nn.Module):
     def after_training(self) -> None:
         """Called on all ranks once the final weights are written, for files that belong beside them."""
 
+    def summary_entries(self) -> dict[str, Any]:
+        """Further entries for the run's summary.json, such as how many records were cut short."""
+        return {}
+
     def predict(self, request: Any) -> Iterator[str]:
         """The lines that `dstrain predict` prints for a `Prediction`. Further arguments are the command's options."""
         raise NotImplementedError
