@@ -29,5 +29,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.all: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[s3,lm,meshes,metrics,onnx,wandb,mlflow,bench,dev]'
+	$(BIN)/pip install --quiet --editable '.[s3,lm,fp8,meshes,metrics,onnx,wandb,mlflow,bench,dev]'
 	touch $@ .venv/.core

@@ -4,43 +4,22 @@ import copy
 import logging
 import tempfile
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 from torch import nn
 
 from dstrain.config.loading import read_deepspeed_json
-from dstrain.config.problems import describe
 from dstrain.config.schema import Config
 from dstrain.engine.footprint import Elements, with_sizes
 from dstrain.engine.precision import LossScale, Precision, best_precision, require_hardware
 from dstrain.engine.user_json import UserJson, given
+from dstrain.engine.zero_config import SET_HERE, check_keys, passed_on, requested_stage, zero_section
 from dstrain.errors import UserError
 from dstrain.ops import ranks
 
 log = logging.getLogger(__name__)
-
-# dstrain does these jobs itself, so that they work alike on every stage.
-_TAKEN_OVER = ("optimizer", "scheduler", "torch_autocast", "fp16", "bf16", "bfloat16", "steps_per_print")
-_SET_HERE = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
-# With these, the weights would no longer be plain fp32 shards that can be stored by name.
-_UNSUPPORTED = (
-    "tensor_parallel",
-    "expert_parallel",
-    "sequence_parallel_size",
-    "zero_optimization.zenflow",
-    "zero_optimization.zero_quantized_nontrainable_weights",
-    "zero_optimization.offload_optimizer.super_offload",
-    "fp16.fp16_master_weights_and_grads",
-    "bf16.bf16_master_weights_and_grads",
-    "bf16.bf16_optimizer_states",
-    "data_types.buffer_dtype",
-    "amp.enabled",
-    "compile.deepcompile",
-)
 
 
 @dataclass
@@ -88,10 +67,10 @@ class Layout:
         return LossScale(2.0 ** (16 if power is None else power), window, minimum)
 
     def deepspeed_json(self, module: nn.Module, micro_batch: int, accumulation: int, clip: float) -> dict[str, Any]:
-        content = _without_auto({k: v for k, v in self.user_json.content.items() if k not in _TAKEN_OVER})
+        content = passed_on(self.user_json)
         batches = [micro_batch * accumulation * ranks.world_size(), micro_batch, accumulation]
         # Stage 0 is clipped by the learner. Left out, the key would mean clipping at 1.
-        content |= dict(zip(_SET_HERE, [*batches, clip if self.stage else 0.0], strict=True))
+        content |= dict(zip(SET_HERE, [*batches, clip if self.stage else 0.0], strict=True))
         content |= {
             "zero_optimization": self._sized_zero(module),
             "managed_gradient_accumulation": False,
@@ -144,7 +123,7 @@ def choose_layout(config: Config, device: torch.device, imagined_gpus: int | Non
             config.deepspeed = user_json.content  # the saved config must stand alone
     else:
         user_json = UserJson(source, "the deepspeed section")
-    _check_keys(user_json)
+    check_keys(user_json)
     user_json.merge_into(config, imagined_gpus or ranks.world_size())
     chosen = config.solver.precision != "auto"
     name = config.solver.precision if chosen else "bf16" if imagined_gpus else best_precision(device)
@@ -154,50 +133,12 @@ def choose_layout(config: Config, device: torch.device, imagined_gpus: int | Non
     return Layout(device, precision, user_json, _zero_section(user_json, precision))
 
 
-def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
-    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in section.items() if v != "auto"}
-
-
-def _check_keys(user_json: UserJson) -> None:
-    for key in _UNSUPPORTED:
-        value: Any = user_json.content
-        for part in key.split("."):
-            value = given(value, part) if isinstance(value, dict) else None
-        if value and (key, value) != ("sequence_parallel_size", 1):
-            raise UserError(f"{user_json.origin}: dstrain does not support {key}.")
-    # DeepSpeed ignores a misspelt key at the top level.
-    known = [*_TAKEN_OVER, *_SET_HERE, "zero_optimization"]
-    for key in user_json.content.keys() - known:
-        if close := get_close_matches(key, known, n=1, cutoff=0.85):
-            raise UserError(f"{user_json.origin}: unknown key '{key}'. Did you mean '{close[0]}'?")
-
-
 def _zero_section(user_json: UserJson, precision: Precision) -> dict[str, Any]:
-    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
-
-    zero = _without_auto(user_json.content.get("zero_optimization", {}))
-    try:
-        parsed = DeepSpeedZeroConfig(**zero)
-    except ValidationError as error:
-        problems = describe(error, DeepSpeedZeroConfig, zero, "zero_optimization")
-        raise UserError(f"In {user_json.origin}:\n{problems}") from None
-    stage = int(parsed.stage)
+    stage = requested_stage(user_json)
     if precision.half_weights:
         fp32_gradients = given(user_json.content.get("data_types"), "grad_accum_dtype") == "fp32"
         if stage < (least := 2 if fp32_gradients else 1):
             # Below that, DeepSpeed uses optimizer wrappers that scale fp16 gradients wrongly or hide the masters.
             log.info(f"Half-precision weights run on ZeRO-{least}, which learns the same as ZeRO-{stage} should.")
             stage = least
-    kept = {key: value for key, value in zero.items() if not key.startswith(("offload_", "cpu_offload"))}
-    for key, least in {"offload_optimizer": 1, "offload_param": 3}.items():
-        section = getattr(parsed, key)
-        if section is None or section.device == "none":
-            continue
-        if getattr(section, "ratio", 1) != 1:
-            raise UserError(f"{user_json.origin}: dstrain does not support a partial zero_optimization.{key}.ratio.")
-        if stage < least:
-            log.warning(f"zero_optimization.{key} has no effect below ZeRO-{least}.")
-        else:
-            kept[key] = (zero.get(key) or {}) | {"device": "nvme" if section.device == "nvme" and stage == 3 else "cpu"}
-    # The gradient norm is the guard against non-finite updates. Stage 1 reduces once, at the end of an update.
-    return kept | {"stage": stage, "compute_grad_norm": True} | ({"overlap_comm": False} if stage < 2 else {})
+    return zero_section(user_json, stage)
