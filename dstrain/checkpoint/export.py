@@ -15,6 +15,12 @@ from dstrain.errors import UserError
 
 MAX_FILE_BYTES = 5 * 2**30
 INDEX = ".index.json"
+WEIGHT_FILES = [
+    name + rest
+    for name in ("model", "best", "ema")
+    for rest in (".safetensors", f".safetensors{INDEX}", "-?????-of-?????.safetensors")
+]
+"""Patterns for the weights in a run's folder, whole or split."""
 _CHUNK_BYTES = 32 * 2**20
 
 

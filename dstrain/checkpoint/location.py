@@ -4,9 +4,9 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -19,10 +19,21 @@ UNFINISHED = ".partial"
 Chunks = Iterable[bytes | memoryview]
 
 
+class Guard(Protocol):
+    """Decides which files may be replaced or removed."""
+
+    def may_change(self, file: "Location") -> bool: ...
+
+    def claim(self, file: "Location") -> None:
+        """Called before `file` is written. Raises if it must be left alone."""
+
+
 @dataclass(frozen=True)
 class Location:
     fs: Any
     path: str
+    guard: Guard | None = field(default=None, compare=False, repr=False)
+    """A run's folder has one, and hands it on to every location below it."""
 
     @classmethod
     def parse(cls, address: str | Path) -> Self:
@@ -42,7 +53,7 @@ class Location:
         return self.path if self.is_local else hide_in_text(self.fs.unstrip_protocol(self.path))
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.fs, f"{self.path.rstrip('/')}/{name}")
+        return Location(self.fs, f"{self.path.rstrip('/')}/{name}", self.guard)
 
     @property
     def is_local(self) -> bool:
@@ -54,7 +65,7 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return Location(self.fs, self.path.rpartition("/")[0])
+        return Location(self.fs, self.path.rpartition("/")[0], self.guard)
 
     def exists(self) -> bool:
         """fsspec's own answer is also no when the store cannot be reached."""
@@ -82,8 +93,14 @@ class Location:
     def read(self) -> bytes:
         return bytes(self.fs.cat_file(self.path))
 
+    def claim(self) -> None:
+        """Call this before writing the file by other means than `write` or `replace`."""
+        if self.guard:
+            self.guard.claim(self)
+
     def write(self, chunks: Chunks) -> None:
         """Write a new file through to the disk."""
+        self.claim()
         if self.is_local:
             os.makedirs(self.parent.path, exist_ok=True)
         with self.fs.open(self.path, "wb") as file:
@@ -95,10 +112,11 @@ class Location:
 
     def replace(self, content: bytes | Chunks) -> None:
         """Write so that a reader finds the old content or the new, whenever the writer is killed."""
+        self.claim()
         if isinstance(content, bytes) and not self.is_local:
             self.fs.pipe_file(self.path, content)
             return
-        draft = self.parent / f".{self.name}{UNFINISHED}"
+        draft = Location(self.fs, self.parent.path) / f".{self.name}{UNFINISHED}"
         try:
             draft.write([content] if isinstance(content, bytes) else content)
         except Exception:
@@ -118,6 +136,9 @@ class Location:
         os.close(folder)
 
     def remove(self) -> None:
+        """Does nothing to a file that the guard protects."""
+        if self.guard and not self.guard.may_change(self):
+            return
         with suppress(FileNotFoundError):
             self.fs.rm(self.path, recursive=True)
 

@@ -15,6 +15,7 @@ from dstrain.errors import RunError, UserError
 LOCK = ".lock"
 RENEWAL_SECONDS = 2.0
 EXPIRY_SECONDS = 10.0
+_HOLDER = "process "
 
 
 class Lock(Protocol):
@@ -29,7 +30,7 @@ def lock_folder(folder: Location) -> Lock:
 
 
 def _holder() -> str:
-    return f"process {os.getpid()} on {socket.gethostname()}"
+    return f"{_HOLDER}{os.getpid()} on {socket.gethostname()}"
 
 
 def _in_use(folder: Location, holder: str) -> UserError:
@@ -41,11 +42,15 @@ class _FileLock:
 
     def __init__(self, folder: Location) -> None:
         os.makedirs(folder.path, exist_ok=True)
-        self._file = open((folder / LOCK).path, "a+")  # noqa: SIM115
+        self._file = open((folder / LOCK).path, "a+", errors="replace")  # noqa: SIM115
         try:
             fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise _in_use(folder, (folder / LOCK).read().decode()) from None
+        self._file.seek(0)
+        if self._file.read(len(_HOLDER)) not in ("", _HOLDER):
+            self.release()
+            raise UserError(f"{folder / LOCK} is another program's file. Move it away, or choose another --name.")
         self._file.truncate(0)
         self._file.write(_holder())
         self._file.flush()

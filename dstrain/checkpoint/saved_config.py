@@ -6,7 +6,8 @@ from dstrain.checkpoint.location import Location
 from dstrain.config.yaml_text import parse_yaml
 from dstrain.errors import UserError
 
-CONFIG = "configs/config.yaml"
+CONFIG, INPUTS, ENVIRONMENT = "configs/config.yaml", "configs/inputs.json", "configs/environment.json"
+SUMMARY = "summary.json"
 
 
 def saved_settings(run: Location) -> Any:

@@ -6,6 +6,9 @@ from collections.abc import Collection
 from dstrain.checkpoint.location import UNFINISHED, Location
 from dstrain.checkpoint.manifest import MANIFEST, Manifest
 
+_OWN_FILE = re.compile(rf"{MANIFEST}|rank\d+-\d+-[0-9a-f]+\.safetensors|\..*")
+_DRAFT = re.compile(rf"\.(old_)?step_\d+{UNFINISHED}")
+
 
 class Shelf:
     """On a disk a checkpoint appears by the renaming of its folder. A store has no renaming: there the manifest,
@@ -31,23 +34,25 @@ class Shelf:
     def commit(self, draft: Location, manifest: Manifest) -> None:
         (draft / MANIFEST).replace(manifest.to_bytes())
         for file in draft.children():
-            if file.name != MANIFEST and file.name not in manifest.shards:
+            if _OWN_FILE.fullmatch(file.name) and file.name != MANIFEST and file.name not in manifest.shards:
                 file.remove()
         if draft != self.folder(manifest.step):
             draft.rename(self.folder(manifest.step))
         self.damaged.discard(manifest.step)
 
     def prune(self, newest: int, keep: int, protected: Collection[int | None]) -> None:
+        """Remove old checkpoints, except those into which the user has put a file."""
         whole = [step for step in self.steps() if step <= newest and step not in self.damaged]
         for step in whole[keep:]:
-            if step not in protected:
+            if step not in protected and _holds_only_own_files(self.folder(step)):
                 self._remove(self.folder(step))
 
     def sweep(self) -> None:
         """Remove what an interrupted save or removal left."""
         complete = self.steps()
         unfinished = [folder for step, folder in self._folders().items() if step not in complete]
-        for leftover in unfinished + [child for child in self.root.children() if child.name.endswith(UNFINISHED)]:
+        drafts = [child for child in self.root.children() if _DRAFT.fullmatch(child.name)]
+        for leftover in filter(_holds_only_own_files, unfinished + drafts):
             leftover.remove()
 
     def _folders(self) -> dict[int, Location]:
@@ -59,6 +64,11 @@ class Shelf:
         else:
             (folder / MANIFEST).remove()
         folder.remove()
+
+
+def _holds_only_own_files(folder: Location) -> bool:
+    """Hidden files count as such: they are drafts, or left by a file system or a file browser."""
+    return all(_OWN_FILE.fullmatch(file.name) for file in folder.children())
 
 
 def checkpoints_at(path: Location) -> list[Location]:

@@ -9,9 +9,9 @@ import socket
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -20,10 +20,11 @@ from typing import Any
 import torch
 
 from dstrain import __version__
-from dstrain.checkpoint.export import weight_files
+from dstrain.checkpoint.export import WEIGHT_FILES, weight_files
+from dstrain.checkpoint.ledger import Ledger
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.lock import Lock, lock_folder
-from dstrain.checkpoint.saved_config import CONFIG
+from dstrain.checkpoint.saved_config import CONFIG, ENVIRONMENT, INPUTS, SUMMARY
 from dstrain.checkpoint.shelf import Shelf
 from dstrain.config.schema import Config
 from dstrain.config.secrets import hide_secrets
@@ -34,9 +35,11 @@ from dstrain.ops import ranks
 from dstrain.report.console import LOGGER, Formatter
 from dstrain.tasks.services import Inputs
 
-METRICS, SUMMARY = "logs/metrics.jsonl", "summary.json"
-INPUTS = "configs/inputs.json"
-_LOG, _ENVIRONMENT = "logs/log.txt", "configs/environment.json"
+METRICS, _LOG = "logs/metrics.jsonl", "logs/log.txt"
+_RECORDS = (
+    *(CONFIG, ENVIRONMENT, INPUTS, SUMMARY, METRICS, _LOG),
+    *(f"configs/{name}.json" for name in ("classes", "deepspeed", "plan", "trackers")),
+)
 _SHARED_DISK_SECONDS = 5
 
 
@@ -46,12 +49,15 @@ class _LogFile(logging.FileHandler):
 
 
 class RunFolder:
-    """A store cannot append to a file, so for a run in a store the logs grow in `local` and are uploaded."""
+    """A store cannot append to a file, so for a run in a store the logs grow in `local` and are uploaded.
+
+    On rank 0, `location` refuses to replace any file that the run did not make."""
 
     def __init__(self, location: Location) -> None:
         self.location, self.shelf = location, Shelf(location)
         self.local = Path(location.path)
         self._lock: Lock | None = None
+        self._ledger: Ledger | None = None
         self._staging: tempfile.TemporaryDirectory[str] | None = None
         self._log: logging.Handler | None = None
         # The log file waits for `begin`, so that a start that is refused changes nothing.
@@ -61,6 +67,18 @@ class RunFolder:
         found: tuple[list[int], bool] = self._claim() if ranks.rank() == 0 else ([], False)
         self.steps, self.holds_a_run = ranks.from_first(found)
         """The steps of its checkpoints, newest first, and whether it has any or weights."""
+        self.require_free(_RECORDS)
+
+    def require_free(self, patterns: Sequence[str]) -> None:
+        """Refuse to go on if files that the run did not make match these shell-style patterns. All ranks call this."""
+        if problem := ranks.from_first(self._ledger and self._ledger.conflict(patterns)):
+            self.close()
+            raise UserError(problem)
+
+    def local_file(self, name: str) -> Path:
+        """The path at which a library may write a file of the run's. For a store, it is uploaded with the logs."""
+        (self.location / name).claim()
+        return self.local / name
 
     def require_fit_for_training(self, resume: bool) -> None:
         if self.holds_a_run and not resume:
@@ -68,12 +86,13 @@ class RunFolder:
             raise UserError(f"{self.location} is already in use: it holds a run. {remedy}")
         if self.holds_a_run and not self.steps:
             raise UserError(f"{self.location} holds weights but no checkpoint to go on from. Choose another --name.")
+        self.require_free(WEIGHT_FILES)
         if ranks.world_size() > 1:
             self._require_shared()
 
     def _require_shared(self) -> None:
         token = ranks.from_first(uuid.uuid4().hex)
-        probe = self.location / f".probe-{token}"
+        probe = replace(self.location, guard=None) / f".probe-{token}"
         if ranks.rank() == 0:
             probe.replace(b"")
         ranks.barrier()
@@ -94,7 +113,7 @@ class RunFolder:
         if ranks.rank() != 0:
             return
         self.shelf.sweep()
-        self._write(_ENVIRONMENT, json.dumps(_environment(), indent=2))  # first, as it marks the folder as a run's
+        self._write(ENVIRONMENT, json.dumps(_environment(), indent=2))
         for name, text in model_description(config, inputs).items():
             self._write(name, text)
         self._write("configs/deepspeed.json", json.dumps(hide_secrets(deepspeed_json), indent=2))
@@ -102,7 +121,7 @@ class RunFolder:
         kept = [row for row in self.read_metrics() if row["step"] <= limits.get(row["split"], step)]
         self._write(METRICS, "".join(json.dumps(row) + "\n" for row in kept))
         self.write_summary({"status": "running", "step": step})
-        self._log = _LogFile(self.local / _LOG, encoding="utf-8")
+        self._log = _LogFile(self.local_file(_LOG), encoding="utf-8")
         self._log.setFormatter(Formatter("%(asctime)s %(label)s%(message)s", "%Y-%m-%d %H:%M:%S"))
         LOGGER.removeHandler(self._early)
         for record in self._early.buffer:
@@ -119,7 +138,7 @@ class RunFolder:
         return rows
 
     def append_metrics(self, row: dict[str, Any]) -> None:
-        with _writing(self.local / METRICS), open(self.local / METRICS, "a") as file:
+        with _writing(self.local / METRICS), open(self.local_file(METRICS), "a") as file:
             file.write(json.dumps(_finite(row)) + "\n")
 
     def read_summary(self) -> dict[str, Any]:
@@ -157,6 +176,7 @@ class RunFolder:
             self._log.close()
         if self._lock:
             self._lock.release()
+            self._lock = None
         if self._staging:
             self._staging.cleanup()
 
@@ -165,8 +185,8 @@ class RunFolder:
             self._lock = lock_folder(self.location)
             steps = self.shelf.steps()
             has_weights = any(weight_files(self.location / f"{name}.safetensors") for name in ("model", "best", "ema"))
-            if not (steps or has_weights or (self.location / _ENVIRONMENT).exists()):
-                self._require_nothing_to_overwrite()
+            self._ledger = Ledger(self.location)
+            self.location = replace(self.location, guard=self._ledger)
         except UserError:
             raise
         except Exception as error:  # each store's client has errors of its own
@@ -175,20 +195,13 @@ class RunFolder:
             self._staging = tempfile.TemporaryDirectory(prefix="dstrain-run-")
             self.local = Path(self._staging.name)
             for name in (METRICS, _LOG, SUMMARY):
-                if (self.location / name).exists():
+                if (self.location / name).exists() and self._ledger.may_change(self.location / name):
                     Location.parse(self.local / name).replace((self.location / name).read())
         return steps, bool(steps or has_weights)
 
-    def _require_nothing_to_overwrite(self) -> None:
-        for name in (CONFIG, "configs/deepspeed.json", SUMMARY, _LOG, METRICS):
-            if (self.location / name).exists():
-                if self._lock:
-                    self._lock.release()
-                raise UserError(f"{self.location} is no run's folder, and a run would overwrite its {name}.")
-
     def _write(self, name: str, text: str) -> None:
         with _writing(self.local / name):
-            Location.parse(self.local / name).replace(text.encode())
+            Location.parse(self.local_file(name)).replace(text.encode())
 
 
 def model_description(config: Config, inputs: Inputs) -> dict[str, str]:
