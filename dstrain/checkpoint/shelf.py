@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dstrain.checkpoint.location import UNFINISHED, Location
 from dstrain.checkpoint.manifest import MANIFEST, Manifest
 
-_OWN_FILE = re.compile(rf"{MANIFEST}|rank\d+-\d+-[0-9a-f]+\.safetensors|\..*")
+_OWN_FILE = re.compile(rf"{MANIFEST}|rank\d+-\d+-\w+\.safetensors|\..*")
 _DRAFT = re.compile(rf"\.(old_)?step_\d+{UNFINISHED}")
 
 
