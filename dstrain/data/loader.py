@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from dstrain.data.order import Draws, shuffled
+from dstrain.data.order import Draws, Sampler
 from dstrain.data.reading import read_batch, source_of
 from dstrain.data.source import Source
 from dstrain.data.transfer import HostBatch, concrete
@@ -66,16 +66,12 @@ class _Job(NamedTuple):
 
     epoch: int | Literal["eval"]
     positions: range
-    shuffle: bool = False
+    indices: Sequence[int]
     side: int | None = None
-    indices: list[int] | None = None
 
 
 def _read(source: Source, seed: int, job: _Job) -> HostBatch:
-    indices = job.indices or (
-        shuffled(job.positions, len(source), seed, int(job.epoch)) if job.shuffle else job.positions
-    )
-    picks = [(index, Draws(seed, job.epoch, at)) for index, at in zip(indices, job.positions, strict=True)]
+    picks = [(index, Draws(seed, job.epoch, at)) for index, at in zip(job.indices, job.positions, strict=True)]
     return read_batch(source, picks, replace=job.epoch != "eval", side=job.side)
 
 
@@ -116,7 +112,10 @@ class _MicroBatches(Sequence[Any]):
 
 
 class TrainLoader(_Loader):
-    """This rank's part of each update. `image_size(update)` is the side of that update's images."""
+    """This rank's part of each update. `image_size(update)` is the side of that update's images.
+
+    By default an epoch has as many updates as the set has whole batches.
+    """
 
     def __init__(
         self,
@@ -129,22 +128,25 @@ class TrainLoader(_Loader):
         local_ranks: int = 1,
         shuffle: bool = True,
         image_size: Callable[[int], int] | None = None,
+        steps_per_epoch: int | None = None,
     ) -> None:
         source = source_of(dataset)
-        self.steps_per_epoch = len(source) // layout.global_batch_size
-        if self.steps_per_epoch == 0:
+        self.steps_per_epoch = steps_per_epoch or len(source) // layout.global_batch_size
+        if len(source) < layout.global_batch_size:
             raise UserError(
                 f"The training set has {len(source)} samples, fewer than one batch of {layout.global_batch_size}. "
                 "Lower dataloader.global_batch_size."
             )
         if image_size is not None and not source.resizable:
             raise UserError(f"Progressive resizing needs a built-in image data set, not {type(dataset).__name__}.")
-        self._layout, self._shuffle, self._image_size = layout, shuffle, image_size
+        self._layout, self._image_size = layout, image_size
+        self._sampler = Sampler(len(source), self.steps_per_epoch * layout.global_batch_size, seed, shuffle)
         super().__init__(source, seed, device, num_workers, local_ranks)
 
     def updates(self, start: int, stop: int, order: np.ndarray | None = None) -> Iterator[Update]:
         """Updates `start` to `stop - 1`, counted from 0 across epochs. `order` names the sample at each position."""
-        if order is not None and len(order) < (needed := self.steps_per_epoch * self._layout.global_batch_size):
+        needed = len(self._source) - len(self._source) % self._layout.global_batch_size
+        if order is not None and len(order) < needed:
             raise UserError(f"task: epoch_order() gave {len(order)} samples, but an epoch has {needed}.")
         accumulation = self._layout.accumulation
         jobs = (job for update in range(start, stop) for job in self._jobs(update, order))
@@ -164,9 +166,8 @@ class TrainLoader(_Loader):
         first = step * layout.global_batch_size + layout.rank * share
         side = self._image_size(update) if self._image_size else None
         for start in range(first, first + share, layout.micro_batch_size):
-            stop = start + layout.micro_batch_size
-            indices = None if order is None else order[start:stop].tolist()
-            yield _Job(epoch, range(start, stop), self._shuffle, side, indices)
+            positions = range(start, start + layout.micro_batch_size)
+            yield _Job(epoch, positions, self._sampler.indices(epoch, positions, order), side)
 
 
 class EvalLoader(_Loader):
@@ -189,7 +190,8 @@ class EvalLoader(_Loader):
             raise UserError("The evaluation set is empty.")
         mine = range(rank * len(source) // world_size, (rank + 1) * len(source) // world_size)
         steps = math.ceil(len(source) / (world_size * batch_size))
-        self._jobs = [_Job("eval", mine[step * batch_size : (step + 1) * batch_size]) for step in range(steps)]
+        parts = [mine[step * batch_size : (step + 1) * batch_size] for step in range(steps)]
+        self._jobs = [_Job("eval", part, part) for part in parts]
         super().__init__(source, seed, device, num_workers, local_ranks)
 
     def __len__(self) -> int:

@@ -36,6 +36,7 @@ class Loaders:
         self.steps_per_epoch, self.total_steps = run_length(config, len(train_set))
         self.image_size: Callable[[int], int] | None = self._size_at if self._sizes else None
         common: dict[str, Any] = _common(config, device) | {"shuffle": config.dataloader.shuffle}
+        common["steps_per_epoch"] = self.steps_per_epoch
         self.train = TrainLoader(train_set, batches, image_size=self.image_size, **common)
         self.val = None if val_set is None else validation_loader(config, val_set, device, batches)
         self._calibration_updates = math.ceil((solver.precise_bn_samples or 0) / batches.global_batch_size)

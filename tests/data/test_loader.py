@@ -3,6 +3,7 @@ import subprocess
 import sys
 from collections import Counter, namedtuple
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,13 +11,15 @@ import torch
 from data.support import CPU, EVERYTHING, evaluate, same, train, write_folder
 from torch.utils.data import TensorDataset
 
+from dstrain.config.schema import Config
 from dstrain.data.folder import ImageFolder
 from dstrain.data.loader import BatchLayout, TrainLoader, auto_workers, fingerprint
-from dstrain.data.order import Draws, shuffled
+from dstrain.data.order import Draws, Sampler, shuffled
 from dstrain.data.small import Digits
 from dstrain.data.synthetic import SyntheticImages
 from dstrain.data.transfer import map_tensors
 from dstrain.errors import UserError
+from dstrain.solver.batches import run_length
 
 
 class Noisy:
@@ -71,12 +74,36 @@ def test_samples_depend_on_position_alone(kind, folder):
     assert not same(train(make(), 0, 5, seed=1)[0], expected)
 
 
-def test_epochs_differ_and_drop_the_partial_batch():
+def test_epochs_differ_and_have_whole_batches():
     (indices, *noise), _ = train(Noisy(30), 0, 4)
     first, second = indices.view(2, 24).tolist()
     assert len(set(first)) == len(set(second)) == 24 and first != second
     assert len(torch.cat(noise).unique()) == 3 * 48
-    assert train(Noisy(30), 1, 3, shuffle=False, ranks=2)[0][0].tolist() == [*range(12, 24), *range(12)]
+    assert train(Noisy(30), 1, 3, shuffle=False, ranks=2)[0][0].tolist() == [*range(12, 30), *range(6)]
+
+
+def test_the_shuffle_is_that_of_released_runs():
+    assert shuffled(range(8), 1000, seed=3, epoch=5) == [904, 848, 778, 276, 722, 574, 350, 429]
+    assert shuffled(range(2), 2**63 - 1, seed=3, epoch=5) == [6229217992023635462, 6306027966260171459]
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "unshuffled", "own order"])
+def test_no_sample_is_left_out_of_a_run(kind):
+    for seed, (count, batch) in enumerate(product(range(1, 40), [1, 2, 7, 16])):
+        order = np.arange(count)[::-1] if kind == "own order" else None
+        for epochs in (1, 2) if count >= batch else ():
+            settings = {"model": "x", "dataloader": {"global_batch_size": batch}, "solver": {"max_epochs": epochs}}
+            length = batch * run_length(Config.model_validate(settings), count)[0]
+            sampler = Sampler(count, length, seed, kind == "shuffled")
+            read = [sampler.indices(epoch, range(length), order) for epoch in range(epochs)]
+            assert set().union(*read) == set(range(count)) and abs(length - count) < batch
+            assert all(len(set(epoch)) == min(length, count) for epoch in read)
+            assert order is None or all(epoch[:count] == sorted(set(epoch), reverse=True) for epoch in read)
+
+
+def test_a_single_epoch_ends_with_its_leftover_samples():
+    (indices, *_), _ = train(Noisy(30), 0, 3, ranks=2, steps_per_epoch=3)
+    assert sorted(indices[:30].tolist()) == list(range(30)) and torch.equal(indices[30:], indices[:6])
 
 
 def test_no_skipped_sample_is_read():
