@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import socket
 import sys
 import warnings
@@ -44,10 +45,13 @@ def this_device() -> torch.device:
 
 
 def free_host_memory() -> int:
-    """This rank's share of the memory that is free, within a container's limit."""
+    """This rank's share of the memory that is free, within a container's limit and that of `ulimit -v`."""
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
-    return int(CPU_Accelerator().available_memory()) // ranks.local_ranks()
+    free = int(CPU_Accelerator().available_memory()) // ranks.local_ranks()
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
+        return free
+    return min(free, max(limit - psutil.Process().memory_info().vms, 0))
 
 
 def _own_threads() -> int:

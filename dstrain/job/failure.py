@@ -6,11 +6,15 @@ import traceback
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+
 from dstrain.config.secrets import hide_in_text
-from dstrain.errors import RunError, UserError
+from dstrain.errors import RunError, UserError, first_line
+from dstrain.ops import ranks
 
 SAVE_GRACE_SECONDS = 15.0
 _LOST_PEER = re.compile(r"gloo|nccl|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
+_NO_HOST_MEMORY = re.compile(r"can(no|')t allocate memory|std::bad_alloc|can't start new thread", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,21 @@ def testify(error: BaseException) -> Testimony:
         return Testimony("mistake", hide_in_text(str(error)))
     if isinstance(error, RunError) or (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
         return Testimony("fault", hide_in_text(str(error)))
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_HOST_MEMORY.search(str(error)):
+        return Testimony("fault", _out_of_memory(error))
     from_network = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
     return Testimony("lost peer" if from_network else "crash", hide_in_text("".join(traceback.format_exception(error))))
+
+
+def _out_of_memory(error: BaseException) -> str:
+    on_gpu = isinstance(error, torch.OutOfMemoryError) and not _NO_HOST_MEMORY.search(str(error))
+    outside_torch = [frame for frame in traceback.extract_tb(error.__traceback__) if "/torch/" not in frame.filename]
+    place = "".join(f" at {frame.filename}, line {frame.lineno}" for frame in outside_torch[-1:])
+    return (
+        f"Rank {ranks.rank()} ran out of {'GPU' if on_gpu else 'host'} memory{place}: {first_line(error)}\n"
+        "Lower dataloader.micro_batch_size, or leave it at auto and set solver.memory_limit. "
+        "`dstrain plan` shows what each layout needs."
+    )
 
 
 def judge(testimonies: dict[int, Testimony], world_size: int, stall_seconds: float) -> Failure:

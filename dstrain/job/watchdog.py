@@ -6,7 +6,9 @@ collective. On an alarm each rank posts what it knows, rank 0 draws the conclusi
 
 import json
 import logging
+import mmap
 import os
+import signal
 import sys
 import threading
 import time
@@ -25,6 +27,9 @@ from dstrain.ops import ranks
 
 POLL_SECONDS = 0.25
 ANSWER_SECONDS = 5.0
+# A failed job ends after this time at the latest, even if the ranks cannot confer or its threads are stuck.
+ENDING_SECONDS = 45
+_RESERVE_BYTES = 16 * 2**20
 # One counter carries both the pulse of all ranks and, in its high bits, the alarm.
 _ALARM = 2**40
 
@@ -34,7 +39,7 @@ log = logging.getLogger(__name__)
 def exit_now(status: int) -> NoReturn:
     """Skip the interpreter's shutdown, during which the threads of DeepSpeed and gloo sometimes abort."""
     for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError):
+        with suppress(Exception):
             stream.flush()
     os._exit(status)
 
@@ -51,10 +56,13 @@ class Job:
         self._last_words: list[Callable[[Failure], None]] = []
         self._ending = threading.Lock()
         self._heard = self._done = False
+        self._verdict: Failure | None = None
         if owns_process:
             self._store = _own_store()
-            for target in (self._keep_time, self._keep_in_touch):
-                threading.Thread(target=target, daemon=True).start()
+            # Given back on a failure, so that a process that is out of memory can still report it.
+            self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
+            for work in (self._keep_time, self._keep_in_touch):
+                threading.Thread(target=self._run_or_end, args=[work], daemon=True).start()
 
     @property
     def stop_requested(self) -> bool:
@@ -87,16 +95,41 @@ class Job:
                 action(failure)
 
     def fail(self, error: BaseException) -> NoReturn:
-        self.stop_requests.listen()  # the launcher's SIGTERM must not cut the message off
-        self._testimony = testify(error)
-        threading.Event().wait()
-        raise AssertionError("the watchdog ends the process")
+        """Report the main thread's error. The watchdog's threads end the process; if they do not, this does."""
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            self._prepare_to_end()
+            self.stop_requests.listen()  # the launcher's SIGTERM must not cut the message off
+            self._testimony = testify(error)
+            _await(lambda: self.stop_requests.last_signal is not None, ENDING_SECONDS - 3 * ANSWER_SECONDS)
+            time.sleep(2 * ANSWER_SECONDS)
+            if not self._verdict:
+                log.log(logging.CRITICAL, self._testimony.text)
+        finally:
+            exit_now(self._verdict.status if self._verdict else 1)
 
     def exit(self, status: int) -> NoReturn:
         self._done = True
         with suppress(RuntimeError):
             ranks.barrier()
         exit_now(status)
+
+    def _prepare_to_end(self) -> None:
+        """The kernel ends the process at the alarm, which needs neither memory nor the interpreter's lock."""
+        if not self._reserve.closed:
+            self._reserve.close()
+            signal.alarm(ENDING_SECONDS)
+
+    def _run_or_end(self, work: Callable[[], None]) -> None:
+        """Without one of its threads, nothing would end a failed job."""
+        try:
+            work()
+        except Exception as error:
+            try:
+                self._prepare_to_end()
+                self._end(judge({ranks.rank(): self._testimony or testify(error)}, 0, 0), tell=True)
+            finally:
+                exit_now(1)
 
     def _keep_time(self) -> None:
         """It counts polls, not seconds, so that a job that was suspended as a whole does not seem stalled."""
@@ -148,18 +181,28 @@ class Job:
 
     def _end(self, failure: Failure, *, tell: bool) -> NoReturn:
         self._ending.acquire()
-        if tell:
-            log.log(logging.CRITICAL, failure.message)
-        # In a thread, since the disk or store that they write to may be what hangs.
-        speaker = threading.Thread(target=self.say_last_words, args=[failure], daemon=True)
-        speaker.start()
-        speaker.join(failure.grace_seconds + ANSWER_SECONDS)
-        with suppress(RuntimeError):
+        self._verdict = failure
+        try:
+            self._prepare_to_end()
+            if tell:
+                log.log(logging.CRITICAL, failure.message)
+            self._say_last_words_in_time(failure)
             if self._heard:
                 self._store.add("ended", 1)
             if self._heard and ranks.rank() == 0:  # the store goes with it
                 _await(lambda: self._store.add("ended", 0) == ranks.world_size(), 4 * POLL_SECONDS)
-        exit_now(failure.status)
+        finally:
+            exit_now(failure.status)
+
+    def _say_last_words_in_time(self, failure: Failure) -> None:
+        """In a thread, since the disk or store that they write to may be what hangs."""
+        speaker = threading.Thread(target=self.say_last_words, args=[failure], daemon=True)
+        try:
+            speaker.start()
+        except RuntimeError:  # there is no memory for its stack
+            self.say_last_words(failure)
+        else:
+            speaker.join(failure.grace_seconds + ANSWER_SECONDS)
 
 
 def _own_store() -> Any:
