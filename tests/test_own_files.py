@@ -51,6 +51,7 @@ def visible_files(folder):
     "name",
     [
         *("config.json", "extra/b.txt", "extra", "summary.json", "logs/log.txt", "logs", ".lock"),
+        *("curves.png", "images/samples_step_2.png"),
         *("configs/environment.json", "configs/plan.json", "configs/classes.json", "configs/inputs.json"),
     ],
 )

@@ -13,7 +13,7 @@ from dstrain.checkpoint.saved_config import ENVIRONMENT, INPUTS, SUMMARY
 from dstrain.checkpoint.shelf import Shelf
 from dstrain.errors import UserError, name_some
 
-LEDGER = ".dstrain-files.json"
+LEDGER = "configs/dstrain_files.json"
 
 
 class Ledger:
@@ -75,7 +75,7 @@ def _in_the_way(folder: Location, pattern: str) -> Iterator[Location]:
 
 
 def _unlisted_files_of_run(folder: Location) -> set[str]:
-    """For a run without a ledger: one of an earlier version, or a copy without hidden files. Until its training has
+    """For a run without a ledger: one of an earlier version, or one whose ledger was removed. Until its training has
     finished, a run has only its summary and weights beside its subfolders."""
     trained = bool(Shelf(folder).steps())
     if not (trained or "dstrain" in _read_json(folder / ENVIRONMENT) or "preprocessing" in _read_json(folder / INPUTS)):

@@ -46,7 +46,7 @@ class _FileLock:
         try:
             fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
-            raise _in_use(folder, (folder / LOCK).read().decode()) from None
+            raise _in_use(folder, (folder / LOCK).read().decode(errors="replace")) from None
         self._file.seek(0)
         if self._file.read(len(_HOLDER)) not in ("", _HOLDER):
             self.release()

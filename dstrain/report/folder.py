@@ -86,7 +86,7 @@ class RunFolder:
             raise UserError(f"{self.location} is already in use: it holds a run. {remedy}")
         if self.holds_a_run and not self.steps:
             raise UserError(f"{self.location} holds weights but no checkpoint to go on from. Choose another --name.")
-        self.require_free(WEIGHT_FILES)
+        self.require_free([*WEIGHT_FILES, "curves.png", "images/*_step_*.png"])
         if ranks.world_size() > 1:
             self._require_shared()
 

@@ -74,7 +74,7 @@ class Reporter:
 
             self._board = SummaryWriter(str(self._folder.local / "logs"), purge_step=step + 1, flush_secs=10)
         if self._options.profile and step < total_steps:
-            self._profile = Profile(self._folder.local / "logs/trace.json", self._device, total_steps - step)
+            self._profile = Profile(self._folder.local_file("logs/trace.json"), self._device, total_steps - step)
 
     def timed(self, updates: Iterable[T]) -> Iterator[T]:
         iterator = iter(updates)
@@ -121,7 +121,7 @@ class Reporter:
 
     def show(self, step: int, previews: dict[str, Tensor]) -> None:
         for name, images in previews.items() if self._speaks else []:
-            pixels = save_grid(images, self._folder.local / "images" / f"{name}_step_{step}.png")
+            pixels = save_grid(images, self._folder.local_file(f"images/{name}_step_{step}.png"))
             if self._board:
                 self._board.add_image(name, pixels, step, dataformats="HWC")
 
@@ -133,7 +133,7 @@ class Reporter:
         if not self._speaks:
             return
         if summary["status"] == "finished":
-            draw_curves(self._folder.read_metrics(), self._folder.local / "curves.png")
+            draw_curves(self._folder.read_metrics(), self._folder.local_file("curves.png"))
             log.info(f"Finished {summary['step']:,} updates. The weights are in {self._folder.location}")
         else:
             log.info(f"Stopped by a signal, and saved at step {summary['step']}. Continue with --auto_resume.")

@@ -39,7 +39,8 @@ class Work:
     def describe(self, trainer: Trainer, assembly: Assembly, progress: Progress) -> None:
         """Write the run's config and start its log, unless the task's files would replace a user's."""
         if self.request.phase != "eval":
-            self.folder.require_free(getattr(assembly.task, "output_files", list)())
+            trace = ["logs/trace.json"] * self.request.report.profile
+            self.folder.require_free(assembly.task.output_files() + trace)
         saved = self.request.config.model_copy(deep=True)
         if self.layout.user_json.derived_micro_batch:
             saved.dataloader.micro_batch_size = "auto"  # on another rank count it comes out otherwise

@@ -128,6 +128,11 @@ class Task(nn.Module):
     def after_training(self) -> None:
         """Called on all ranks once the final weights are written, for files that belong beside them."""
 
+    def output_files(self) -> list[str]:
+        """Shell-style patterns for what the task writes to `solver.output`. A user's file that matches one stops the
+        run before training."""
+        return []
+
     def summary_entries(self) -> dict[str, Any]:
         """Further entries for the run's summary.json, such as how many records were cut short."""
         return {}
