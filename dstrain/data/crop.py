@@ -1,6 +1,7 @@
 """Cutting and resizing one uint8 image of shape (height, width, channels)."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,24 @@ BOX_ATTEMPTS = 10
 MAX_RESIZED_ASPECT = 8
 
 
+class Cut(NamedTuple):
+    """How an image is brought to its final size: a box of it is resized, and a window of that is kept.
+
+    The window's content is then shifted, and black comes in at the edges.
+    """
+
+    top: int
+    left: int
+    height: int
+    width: int
+    resized_height: int
+    resized_width: int
+    window_top: int = 0
+    window_left: int = 0
+    shift_y: int = 0
+    shift_x: int = 0
+
+
 def resize(image: np.ndarray, size: Size, interpolation: str) -> np.ndarray:
     if image.shape[:2] == size:
         return image
@@ -27,23 +46,32 @@ def resize(image: np.ndarray, size: Size, interpolation: str) -> np.ndarray:
     return resized.numpy()[0].transpose(1, 2, 0)
 
 
-def centre(image: np.ndarray, size: Size) -> np.ndarray:
-    top, left = round((image.shape[0] - size[0]) / 2), round((image.shape[1] - size[1]) / 2)
-    return image[top : top + size[0], left : left + size[1]]
+def apply(image: np.ndarray, cut: Cut, size: Size, interpolation: str) -> np.ndarray:
+    box = image[cut.top : cut.top + cut.height, cut.left : cut.left + cut.width]
+    resized = resize(box, (cut.resized_height, cut.resized_width), interpolation)
+    window = resized[cut.window_top : cut.window_top + size[0], cut.window_left : cut.window_left + size[1]]
+    if not (padding := max(abs(cut.shift_y), abs(cut.shift_x))):
+        return window
+    padded = np.zeros((size[0] + 2 * padding, size[1] + 2 * padding, image.shape[2]), np.uint8)
+    padded[padding:-padding, padding:-padding] = window
+    top, left = padding + cut.shift_y, padding + cut.shift_x
+    return padded[top : top + size[0], left : left + size[1]]
 
 
-def resize_and_centre(image: np.ndarray, size: Size, crop_pct: float, squash: bool, interpolation: str) -> np.ndarray:
-    """Resize until `size` is `crop_pct` of the image, keeping its proportions unless `squash`, and cut that out."""
-    if crop_pct == 1 and image.shape[:2] == size:
-        return image
-    outer = (int(size[0] / crop_pct), int(size[1] / crop_pct))
-    if not squash:
+def _centred(outer: Size, inner: Size) -> tuple[int, int]:
+    """The top and left of `inner` in the middle of `outer`."""
+    return round((outer[0] - inner[0]) / 2), round((outer[1] - inner[1]) / 2)
+
+
+def centre_cut(shape: Size, size: Size, crop_pct: float, squash: bool) -> Cut:
+    """Resize until `size` is `crop_pct` of the image, keeping its proportions unless `squash`, and keep the middle."""
+    box, outer = shape, (int(size[0] / crop_pct), int(size[1] / crop_pct))
+    if not (squash or outer == size == shape):
         # The ends of a thin strip would be enlarged to any size, only to be cut off.
-        longest = MAX_RESIZED_ASPECT * min(image.shape[:2])
-        image = centre(image, (min(image.shape[0], longest), min(image.shape[1], longest)))
-        height, width = image.shape[:2]
+        longest = MAX_RESIZED_ASPECT * min(shape)
+        height, width = box = min(shape[0], longest), min(shape[1], longest)
         outer = (max(outer[0], outer[1] * height // width), max(outer[1], outer[0] * width // height))
-    return centre(resize(image, outer, interpolation), size)
+    return Cut(*_centred(shape, box), *box, *outer, *_centred(outer, size))
 
 
 def random_box(size: Size, area: tuple[float, float], aspect: tuple[float, float], draws: Draws) -> Box | None:
@@ -57,16 +85,20 @@ def random_box(size: Size, area: tuple[float, float], aspect: tuple[float, float
     return None
 
 
-def random_crop(image: np.ndarray, area: tuple[float, float], aspect: tuple[float, float], draws: Draws) -> np.ndarray:
-    height, width = image.shape[:2]
-    if box := random_box((height, width), area, aspect, draws):
-        return image[box]
-    return centre(image, (min(height, math.ceil(width / aspect[0])), min(width, math.ceil(height * aspect[1]))))
+def random_cut(shape: Size, size: Size, area: tuple[float, float], aspect: tuple[float, float], draws: Draws) -> Cut:
+    if not (box := random_box(shape, area, aspect, draws)):
+        return largest_cut(shape, size, aspect)
+    rows, columns = box
+    return Cut(rows.start, columns.start, rows.stop - rows.start, columns.stop - columns.start, *size)
 
 
-def pad_and_crop(image: np.ndarray, padding: int, draws: Draws) -> np.ndarray:
-    height, width, channels = image.shape
-    padded = np.zeros((height + 2 * padding, width + 2 * padding, channels), np.uint8)
-    padded[padding:-padding, padding:-padding] = image
-    top, left = draws.below(2 * padding + 1), draws.below(2 * padding + 1)
-    return padded[top : top + height, left : left + width]
+def largest_cut(shape: Size, size: Size, aspect: tuple[float, float]) -> Cut:
+    """The largest box in the middle whose width over height is within `aspect`."""
+    height, width = shape
+    box = min(height, math.ceil(width / aspect[0])), min(width, math.ceil(height * aspect[1]))
+    return Cut(*_centred(shape, box), *box, *size)
+
+
+def shifted(cut: Cut, padding: int, draws: Draws) -> Cut:
+    """As if the image were padded with black and cropped to its size at a random place."""
+    return cut._replace(shift_y=draws.below(2 * padding + 1) - padding, shift_x=draws.below(2 * padding + 1) - padding)

@@ -12,12 +12,13 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 
 from dstrain.data import crop
-from dstrain.data.augment import View, ViewBatch, draw_erasure, draw_steps
+from dstrain.data.augment import Erasure, Step, View, ViewBatch, draw_erasure, draw_steps
 from dstrain.data.augment_settings import Augment, Share
 from dstrain.data.cache import PixelCache, cache_budget
 from dstrain.data.hashing import digest
 from dstrain.data.order import Draws
 from dstrain.data.source import Source
+from dstrain.data.transfer import upload
 from dstrain.errors import UserError, suggest
 
 PHOTO_DEFAULTS = {
@@ -29,7 +30,7 @@ PHOTO_DEFAULTS = {
     "interpolation": "bicubic",
 }
 NO_AUGMENT = Augment()
-CACHE_PROBES = 8
+PROBES = 16
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class ImageSet(Source):
     augment: Augment | None = None
 
     resizable = True
+    memory_mapped = False
+    """Whether the kernel caches its decoded images, for all ranks at once."""
 
     def set_up(self, labels: np.ndarray, classes: Sequence[str], native: Mapping[str, Any] | None = None) -> None:
         """`native` is the input_size, mean and std of a set whose images all have one size."""
@@ -129,20 +132,25 @@ class ImageSet(Source):
         return tuple(values) if len(values) == self.channels else (sum(values) / len(values),) * self.channels
 
     def prepare(self, local_ranks: int) -> None:
-        if self.in_memory or not self.cache or self._cache is not None:
-            return
-        budget = cache_budget(local_ranks)
-        if self.cache is True or self._decoded_bytes <= budget:
-            self._cache = PixelCache(len(self), budget)
+        if self._cache is None and not (self.in_memory or self.memory_mapped) and self.stays_decoded(local_ranks):
+            self._cache = PixelCache(len(self), cache_budget(local_ranks))
+
+    def stays_decoded(self, local_ranks: int) -> bool:
+        """Whether the host keeps the images after it has read them."""
+        return self.decoded_bytes <= cache_budget(local_ranks) if self.cache == "auto" else self.cache
 
     @cached_property
-    def _decoded_bytes(self) -> float:
+    def decoded_bytes(self) -> float:
         """An estimate for the whole set."""
         sizes = []
-        for index in np.unique(np.linspace(0, len(self) - 1, CACHE_PROBES, dtype=int)):
+        for index in self.probes():
             with suppress(Exception):  # reported when its turn comes
-                sizes.append(self.decode(int(index)).size)
+                sizes.append(self.decode(index).size)
         return len(self) * sum(sizes) / max(len(sizes), 1)
+
+    def probes(self) -> list[int]:
+        """A few samples, evenly spread, by which the whole set is judged."""
+        return np.unique(np.linspace(0, len(self) - 1, PROBES, dtype=int)).tolist()
 
     def pixels(self, index: int) -> np.ndarray:
         if self._cache is None:
@@ -152,19 +160,30 @@ class ImageSet(Source):
             self._cache.put(index, image)
         return image
 
+    def size_at(self, side: int | None) -> crop.Size:
+        """The size of a finished image, `side` high if that is given."""
+        size = self.preprocessing.size
+        return size if side is None else (side, max(side * size[1] // size[0], 1))
+
+    def plain_cut(self, shape: crop.Size, size: crop.Size) -> crop.Cut:
+        return crop.centre_cut(shape, size, self.preprocessing.crop_pct, self.preprocessing.crop_mode == "squash")
+
+    def draw_view(self, shape: crop.Size, size: crop.Size, draws: Draws) -> tuple[crop.Cut, list[Step], Erasure | None]:
+        """All choices for one view of an image of `shape`. `batch_draws.draw_views` makes the same for a batch."""
+        augment = self.augment or NO_AUGMENT
+        if augment.crop_scale:
+            cut = crop.random_cut(shape, size, augment.crop_scale, augment.crop_ratio, draws)
+        else:
+            cut = self.plain_cut(shape, size)
+        if augment.pad_crop:
+            cut = crop.shifted(cut, augment.pad_crop, draws)
+        return cut, draw_steps(augment, draws), draw_erasure(augment, size, draws)
+
     def view(self, image: np.ndarray, draws: Draws, side: int | None = None) -> View:
         """One augmented view of `image`, `side` high if that is given. A second call draws another."""
-        settings, augment = self.preprocessing, self.augment or NO_AUGMENT
-        size = settings.size if side is None else (side, max(side * settings.size[1] // settings.size[0], 1))
-        if augment.crop_scale:
-            image = crop.random_crop(image, augment.crop_scale, augment.crop_ratio, draws)
-            image = crop.resize(image, size, settings.interpolation)
-        else:
-            squash = settings.crop_mode == "squash"
-            image = crop.resize_and_centre(image, size, settings.crop_pct, squash, settings.interpolation)
-        if augment.pad_crop:
-            image = crop.pad_and_crop(image, augment.pad_crop, draws)
-        return View(image, draw_steps(augment, draws), draw_erasure(augment, size, draws))
+        size = self.size_at(side)
+        cut, steps, erasure = self.draw_view(image.shape[:2], size, draws)
+        return View(crop.apply(image, cut, size, self.preprocessing.interpolation), steps, erasure)
 
     def sample(self, index: int, draws: Draws, side: int | None = None) -> tuple[View, int]:
         return self.view(self.pixels(index), draws, side), int(self.labels[index])
@@ -180,5 +199,4 @@ class ImageSet(Source):
 
 @cache
 def _on_scale_of_255(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
-    """Cached, because making a tensor on a GPU waits for all work queued there."""
-    return torch.tensor(values, dtype=torch.float32, device=device) * 255
+    return upload(torch.tensor(values, dtype=torch.float32) * 255, device)

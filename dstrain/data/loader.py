@@ -4,23 +4,24 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from dstrain.data.order import Draws, Sampler
-from dstrain.data.reading import read_batch, source_of
+from dstrain.data.order import Sampler
+from dstrain.data.reading import Job, Reader, source_of
 from dstrain.data.source import Source
-from dstrain.data.transfer import HostBatch, concrete
-from dstrain.data.workers import WorkerPool
+from dstrain.data.transfer import HostBatch, bytes_in, concrete
 from dstrain.errors import UserError
 
 MAX_AUTO_WORKERS = 16
 IN_MEMORY_WORKERS = 2
 CPU_CORES_PER_WORKER = 8
+KEPT_UPDATE_BYTES = 64 * 2**20
+
+MakeReader = Callable[[Source, int, int, torch.device, int], Reader]
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class BatchLayout:
 
 @dataclass(frozen=True)
 class Update:
-    micro_batches: Sequence[Any]
+    micro_batches: "MicroBatches"
     unreadable: list[str]
 
 
@@ -61,54 +62,61 @@ def auto_workers(dataset: Any, device: torch.device, local_ranks: int) -> int:
     return min(max(cores - 1, 1), IN_MEMORY_WORKERS if in_memory else MAX_AUTO_WORKERS)
 
 
-class _Job(NamedTuple):
-    """One batch to read."""
+class MicroBatches(Sequence[Any]):
+    """Moves and finishes a micro-batch when it is asked for, so that the device holds only the one in use.
 
-    epoch: int | Literal["eval"]
-    positions: range
-    indices: Sequence[int]
-    side: int | None = None
+    Those of a small update stay on the device, so that going over them twice uploads them once.
+    """
 
+    def __init__(
+        self, reader: Reader, hosts: list[HostBatch], following: HostBatch | None, device: torch.device
+    ) -> None:
+        self._reader, self._hosts, self._device = reader, hosts, device
+        self._following = [*hosts[1:], following]
+        self._keep = len(hosts) > 1 and sum(bytes_in(host.batch) for host in hosts) <= KEPT_UPDATE_BYTES
+        self._only: Any = None
 
-def _read(source: Source, seed: int, job: _Job) -> HostBatch:
-    picks = [(index, Draws(seed, job.epoch, at)) for index, at in zip(job.indices, job.positions, strict=True)]
-    return read_batch(source, picks, replace=job.epoch != "eval", side=job.side)
+    def __len__(self) -> int:
+        return len(self._hosts)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return MicroBatches(self._reader, self._hosts[index], None, self._device)
+        host = self._hosts[index]
+        if self._only is not None:
+            return self._only
+        batch = host.to(self._device, self._keep)
+        if following := self._following[index]:
+            following.start_upload(self._device)
+        finished = self._reader.finish(batch)
+        if len(self) == 1:
+            self._only = finished
+        return finished
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
 
 
 class _Loader:
     def __init__(
-        self, source: Source, seed: int, device: torch.device, num_workers: int | Literal["auto"], local_ranks: int
+        self,
+        source: Source,
+        seed: int,
+        device: torch.device,
+        num_workers: int | Literal["auto"],
+        local_ranks: int,
+        reader: MakeReader,
     ) -> None:
-        self._source = source
-        self._device = concrete(device)
-        self.num_workers = auto_workers(source, self._device, local_ranks) if num_workers == "auto" else num_workers
-        source.prepare(local_ranks)
-        self._pool = WorkerPool(partial(_read, source, seed), self.num_workers, self._device)
+        self._source, self._device = source, concrete(device)
+        workers = auto_workers(source, self._device, local_ranks) if num_workers == "auto" else num_workers
+        self._reader = reader(source, seed, workers, self._device, local_ranks)
 
-    def _finished(self, host: HostBatch, following: HostBatch | None) -> Any:
-        batch = host.to(self._device)
-        if following is not None:
-            following.start_upload(self._device)
-        return self._source.finish(batch)
+    @property
+    def num_workers(self) -> int:
+        return self._reader.workers
 
     def close(self) -> None:
-        self._pool.close()
-
-
-class _MicroBatches(Sequence[Any]):
-    """Moves and finishes a micro-batch when it is asked for, so that the device holds only the one in use."""
-
-    def __init__(self, makers: list[Callable[[], Any]]) -> None:
-        self._makers: list[Callable[[], Any]] = [cache(makers[0])] if len(makers) == 1 else makers
-
-    def __len__(self) -> int:
-        return len(self._makers)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        return _MicroBatches(self._makers[index]) if isinstance(index, slice) else self._makers[index]()
-
-    def __iter__(self) -> Iterator[Any]:
-        return (make() for make in self._makers)
+        self._reader.close()
 
 
 class TrainLoader(_Loader):
@@ -129,6 +137,7 @@ class TrainLoader(_Loader):
         shuffle: bool = True,
         image_size: Callable[[int], int] | None = None,
         steps_per_epoch: int | None = None,
+        reader: MakeReader = Reader,
     ) -> None:
         source = source_of(dataset)
         self.steps_per_epoch = steps_per_epoch or len(source) // layout.global_batch_size
@@ -141,7 +150,7 @@ class TrainLoader(_Loader):
             raise UserError(f"Progressive resizing needs a built-in image data set, not {type(dataset).__name__}.")
         self._layout, self._image_size = layout, image_size
         self._sampler = Sampler(len(source), self.steps_per_epoch * layout.global_batch_size, seed, shuffle)
-        super().__init__(source, seed, device, num_workers, local_ranks)
+        super().__init__(source, seed, device, num_workers, local_ranks, reader)
 
     def updates(self, start: int, stop: int, order: np.ndarray | None = None) -> Iterator[Update]:
         """Updates `start` to `stop - 1`, counted from 0 across epochs. `order` names the sample at each position."""
@@ -150,16 +159,13 @@ class TrainLoader(_Loader):
             raise UserError(f"task: epoch_order() gave {len(order)} samples, but an epoch has {needed}.")
         accumulation = self._layout.accumulation
         jobs = (job for update in range(start, stop) for job in self._jobs(update, order))
-        results = self._pool.map(jobs, spare=accumulation + 1)
+        results = self._reader.map(jobs, spare=accumulation + 1)
         while pairs := list(islice(results, accumulation)):
             hosts = [host for host, _ in pairs]
-            following = [*hosts[1:], pairs[-1][1]]
-            makers: list[Callable[[], Any]] = [
-                partial(self._finished, *pair) for pair in zip(hosts, following, strict=True)
-            ]
-            yield Update(_MicroBatches(makers), [line for host in hosts for line in host.unreadable])
+            micro_batches = MicroBatches(self._reader, hosts, pairs[-1][1], self._device)
+            yield Update(micro_batches, [line for host in hosts for line in host.unreadable])
 
-    def _jobs(self, update: int, order: np.ndarray | None) -> Iterator[_Job]:
+    def _jobs(self, update: int, order: np.ndarray | None) -> Iterator[Job]:
         layout = self._layout
         epoch, step = divmod(update, self.steps_per_epoch)
         share = layout.global_batch_size // layout.world_size
@@ -167,7 +173,7 @@ class TrainLoader(_Loader):
         side = self._image_size(update) if self._image_size else None
         for start in range(first, first + share, layout.micro_batch_size):
             positions = range(start, start + layout.micro_batch_size)
-            yield _Job(epoch, positions, self._sampler.indices(epoch, positions, order), side)
+            yield Job(epoch, positions, self._sampler.indices(epoch, positions, order), side)
 
 
 class EvalLoader(_Loader):
@@ -184,6 +190,7 @@ class EvalLoader(_Loader):
         num_workers: int | Literal["auto"],
         local_ranks: int = 1,
         seed: int = 0,
+        reader: MakeReader = Reader,
     ) -> None:
         source = source_of(dataset)
         if len(source) == 0:
@@ -191,12 +198,14 @@ class EvalLoader(_Loader):
         mine = range(rank * len(source) // world_size, (rank + 1) * len(source) // world_size)
         steps = math.ceil(len(source) / (world_size * batch_size))
         parts = [mine[step * batch_size : (step + 1) * batch_size] for step in range(steps)]
-        self._jobs = [_Job("eval", part, part) for part in parts]
-        super().__init__(source, seed, device, num_workers, local_ranks)
+        self._jobs = [Job("eval", part, part) for part in parts]
+        super().__init__(source, seed, device, num_workers, local_ranks, reader)
 
     def __len__(self) -> int:
         return len(self._jobs)
 
     def __iter__(self) -> Iterator[EvalBatch]:
-        for host, following in self._pool.map(self._jobs):
-            yield EvalBatch(self._finished(host, following), host.counts, host.unreadable)
+        for host, following in self._reader.map(self._jobs):
+            yield EvalBatch(
+                MicroBatches(self._reader, [host], following, self._device)[0], host.counts, host.unreadable
+            )

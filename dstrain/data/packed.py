@@ -58,6 +58,8 @@ class Packed(ImageSet):
     root: Path
     check_source: bool = True
 
+    memory_mapped = True
+
     def __post_init__(self) -> None:
         self.root = root = existing_folder(self.root)
         self._manifest = manifest = _read_manifest(root)
@@ -73,7 +75,6 @@ class Packed(ImageSet):
                 f"The pack {root} is stale: {next(iter(manifest.origin.params.values()))} has changed since it was "
                 "packed. Run dstrain pack again, or set check_source to false to use the pack as it is."
             )
-        self.cache = False  # the kernel caches the shards, for all ranks at once
         self.set_up(self._listing.labels, self._listing.classes, manifest.native)
 
     def name(self, index: int) -> str:

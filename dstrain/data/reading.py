@@ -3,10 +3,11 @@
 import random
 import sysconfig
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from dstrain.data.images import ImageSet
 from dstrain.data.order import Draws
 from dstrain.data.source import Source
 from dstrain.data.transfer import HostBatch
+from dstrain.data.workers import WorkerPool
 from dstrain.errors import EvaluationError, UserError
 
 MAX_REPLACEMENTS = 20
@@ -81,6 +83,40 @@ def read_batch(source: Source, picks: Sequence[tuple[int, Draws]], *, replace: b
                     samples.append(_replacement(source, index, draws, side))
         batch = source.stack(samples or [_replacement(source, 0, Draws("filler"), side)])
     return HostBatch(batch, unreadable, counts=bool(samples))
+
+
+class Job(NamedTuple):
+    """One batch to read."""
+
+    epoch: int | Literal["eval"]
+    positions: range
+    indices: Sequence[int]
+    side: int | None = None
+
+
+def read_job(source: Source, seed: int, job: Job) -> HostBatch:
+    picks = [(index, Draws(seed, job.epoch, at)) for index, at in zip(job.indices, job.positions, strict=True)]
+    return read_batch(source, picks, replace=job.epoch != "eval", side=job.side)
+
+
+class Reader:
+    """Has a source's batches read by workers. Its subclasses give some or all of that work to the device."""
+
+    def __init__(self, source: Source, seed: int, workers: int, device: torch.device, local_ranks: int) -> None:
+        source.prepare(local_ranks)
+        self.source, self.workers = source, workers
+        self._pool = WorkerPool(partial(read_job, source, seed), workers, device)
+
+    def map(self, jobs: Iterable[Job], spare: int = 2) -> Iterator[tuple[HostBatch, HostBatch | None]]:
+        """Each job's batch in order, with the next one if that is ready too."""
+        return self._pool.map(jobs, spare)
+
+    def finish(self, batch: Any) -> Any:
+        """Takes a batch that is on the device."""
+        return self.source.finish(batch)
+
+    def close(self) -> None:
+        self._pool.close()
 
 
 def require_enough_readable(split: str, unreadable: int, total: int, share: float, hint: str) -> None:

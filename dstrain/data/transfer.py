@@ -36,6 +36,23 @@ def concrete(device: torch.device | str) -> torch.device:
     return device
 
 
+def bytes_in(value: Any) -> int:
+    sizes: list[int] = []
+    map_tensors(lambda tensor: sizes.append(tensor.numel() * tensor.element_size()), value)
+    return sum(sizes)
+
+
+def upload(value: Any, device: torch.device) -> Any:
+    """`value` with its tensors on `device`. A copy to a GPU is queued on the current stream, and not waited for."""
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous():
+            tensor = tensor.pin_memory()  # those from workers are pinned already
+        return tensor.to(device, non_blocking=device.type == "cuda")
+
+    return map_tensors(move, value)
+
+
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
@@ -53,14 +70,14 @@ class HostBatch:
     def start_upload(self, device: torch.device) -> None:
         if device.type == "cuda" and self._uploaded is None:
             with torch.cuda.stream(_side_stream(device)):
-                self._uploaded = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), self.batch)
+                self._uploaded = upload(self.batch, device)
 
-    def to(self, device: torch.device) -> Any:
-        """The batch on `device`. Only the caller keeps it there."""
+    def to(self, device: torch.device, keep: bool = False) -> Any:
+        """The batch on `device`. With `keep` it stays there for the next call; otherwise only the caller holds it."""
         if device.type != "cuda":
-            return map_tensors(lambda tensor: tensor.to(device), self.batch)
+            return upload(self.batch, device)
         self.start_upload(device)
-        batch, self._uploaded = self._uploaded, None
+        batch, self._uploaded = self._uploaded, self._uploaded if keep else None
         stream = torch.cuda.current_stream(device)
         stream.wait_stream(_side_stream(device))
         # Or the allocator would give their memory to the next upload while the step still reads it.

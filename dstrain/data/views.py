@@ -1,16 +1,19 @@
 """Several augmented views of each image, with the image's number, for learning without labels."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from dstrain.data.augment import ViewBatch
 from dstrain.data.images import ImageSet
 from dstrain.data.order import Draws
 from dstrain.data.reading import read_batch, source_of
-from dstrain.data.source import Derived
+from dstrain.data.source import Derived, Source
 from dstrain.errors import UserError
 
 UNLABELLED = -1
@@ -68,6 +71,36 @@ class Views(Derived):
         if not len(self):
             raise UserError("the data set is empty.")
         return self.finish(read_batch(self, [(0, Draws("example"))], replace=True, side=None).batch)
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """A source that is a built-in image set, or `Views` of one. Only these can be cropped on the device."""
+
+    source: Source
+    images: ImageSet
+    views: int
+
+    @classmethod
+    def of(cls, dataset: Any) -> Self | None:
+        images, views = (dataset.base, dataset.count) if type(dataset) is Views else (dataset, 1)
+        steps = ("__getitem__", "sample", "pixels", "view", "draw_view", "stack")
+        unchanged = all(getattr(type(images), name, None) is getattr(ImageSet, name) for name in steps)
+        return cls(dataset, images, views) if unchanged else None
+
+    def batch(self, views: ViewBatch, indices: np.ndarray, seeds: list[int]) -> Any:
+        """What the source's `stack` gives."""
+        labels = torch.from_numpy(np.tile(self.images.labels[indices], self.views).astype(np.int64))
+        if self.source is self.images:
+            return views, labels
+        return (views, labels if self.images.classes else labels.fill_(UNLABELLED)), torch.from_numpy(indices), seeds
+
+
+def with_pixels(batch: Any, make: Callable[[Any], Tensor]) -> Any:
+    """A batch of `BuiltIn`, with the description of its pixels replaced by what `make` makes of it."""
+    if isinstance(batch, ViewBatch):
+        return replace(batch, pixels=make(batch.pixels))
+    return with_pixels(batch[0], make), *batch[1:]
 
 
 class Subset(Derived):

@@ -68,16 +68,7 @@ class WorkerPool(Generic[Job, Result]):
             yield from ((self._work(job), None) for job in jobs)
             return
         submitted = (self._threads.submit(self._run, job) for job in jobs)
-        pending: deque[Future[Result]] = deque(islice(submitted, self.count + spare))
-        try:
-            while pending:
-                result = pending.popleft().result()
-                pending.extend(islice(submitted, 1))
-                ready = pending and pending[0].done() and not pending[0].exception()
-                yield result, pending[0].result() if ready else None
-        finally:
-            for future in pending:
-                future.cancel()
+        yield from in_order(submitted, self.count + spare)
 
     def _run(self, job: Job) -> Result:
         if self._pin_for is not None:
@@ -96,6 +87,20 @@ class WorkerPool(Generic[Job, Result]):
         if isinstance(result, Exception):
             raise result
         return result
+
+
+def in_order(submitted: Iterator[Future[Result]], ahead: int) -> Iterator[tuple[Result, Result | None]]:
+    """Each result, with the next one if that is ready too. Taking a future from `submitted` starts its work."""
+    pending: deque[Future[Result]] = deque(islice(submitted, ahead))
+    try:
+        while pending:
+            result = pending.popleft().result()
+            pending.extend(islice(submitted, 1))
+            ready = pending and pending[0].done() and not pending[0].exception()
+            yield result, pending[0].result() if ready else None
+    finally:
+        for future in pending:
+            future.cancel()
 
 
 def _stop(owner: int, workers: list[_Worker], threads: ThreadPoolExecutor) -> None:

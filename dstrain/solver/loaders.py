@@ -1,17 +1,28 @@
 """The loaders of a run. They fork their workers, so they are made before the engine's large tensors exist."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
+from dstrain.checkpoint.location import Location
 from dstrain.config.schema import Config
-from dstrain.data.loader import BatchLayout, EvalLoader, TrainLoader, Update
+from dstrain.config.sizes import in_units
+from dstrain.data.loader import BatchLayout, EvalLoader, MakeReader, TrainLoader, Update, auto_workers
+from dstrain.data.reading import Reader
+from dstrain.data.resident import ResidentImages, ResidentReader
+from dstrain.data.transfer import concrete
+from dstrain.data.views import BuiltIn
 from dstrain.ops import ranks
 from dstrain.solver.batches import run_length
+from dstrain.solver.image_loading import gpu_jpeg_share, kept_on_device, record_share, recorded_share
+
+log = logging.getLogger(__name__)
 
 
 def _common(config: Config, device: torch.device) -> dict[str, Any]:
@@ -20,28 +31,85 @@ def _common(config: Config, device: torch.device) -> dict[str, Any]:
 
 
 def validation_loader(
-    config: Config, dataset: Any, device: torch.device, batches: BatchLayout, size: int | None = None
+    config: Config,
+    dataset: Any,
+    device: torch.device,
+    batches: BatchLayout,
+    size: int | None = None,
+    reader: MakeReader = Reader,
 ) -> EvalLoader:
     size = size or config.dataloader.eval_batch_size or batches.micro_batch_size
     return EvalLoader(
-        dataset, rank=ranks.rank(), world_size=ranks.world_size(), batch_size=size, **_common(config, device)
+        dataset,
+        rank=ranks.rank(),
+        world_size=ranks.world_size(),
+        batch_size=size,
+        reader=reader,
+        **_common(config, device),
     )
 
 
+def _resident_reader(config: Config, split: str, kept: BuiltIn | None, device: torch.device) -> MakeReader:
+    """The ordinary reader, unless the set is to be `kept` on the device and proves to fit."""
+    if not kept:
+        return Reader
+    asked = config.dataloader.num_workers
+    workers = auto_workers(kept.source, device, ranks.local_ranks()) if asked == "auto" else asked
+    if not (resident := ResidentImages.load(kept.images, concrete(device), workers)):
+        return Reader
+    log.info(f"dataloader.{split} is kept on the GPU, in {in_units(len(resident.flat))}.")
+    return partial(ResidentReader, kept, resident)
+
+
+def _jpeg_reader(dataset: Any, share: float) -> MakeReader:
+    from dstrain.data.gpu_jpeg import GpuJpegReader
+
+    if not (built_in := BuiltIn.of(dataset)):  # the set was changed with --accept_changes
+        return Reader
+    log.info(f"The GPU decodes {share:.0%} of the JPEG files of dataloader.train, and the workers decode the rest.")
+    return partial(GpuJpegReader, built_in, share)
+
+
 class Loaders:
+    """`update_seconds` is the plan's time for an update, by which a new run decides where JPEGs are decoded."""
+
     def __init__(
-        self, config: Config, train_set: Any, val_set: Any, batches: BatchLayout, device: torch.device
+        self,
+        config: Config,
+        train_set: Any,
+        val_set: Any,
+        batches: BatchLayout,
+        device: torch.device,
+        *,
+        update_seconds: float = 0,
+        folder: Location | None = None,
+        resumed: bool = False,
     ) -> None:
+        self._folder, self._resumed, share = folder, resumed, 0.0
+        if folder and ranks.rank() == 0:
+            share = (
+                recorded_share(folder, device) if resumed else gpu_jpeg_share(config, train_set, device, update_seconds)
+            )
+        self._jpeg_share = share = ranks.from_first(share)
+        train, val = kept_on_device(config, [train_set, val_set], device)
+        reader = _jpeg_reader(train_set, share) if share else _resident_reader(config, "train", train, device)
+        val_reader = _resident_reader(config, "val", val, device)
+
         solver, self._sizes = config.solver, config.dataloader.progressive_sizes
         self.steps_per_epoch, self.total_steps = run_length(config, len(train_set))
         self.image_size: Callable[[int], int] | None = self._size_at if self._sizes else None
         common: dict[str, Any] = _common(config, device) | {"shuffle": config.dataloader.shuffle}
-        common["steps_per_epoch"] = self.steps_per_epoch
+        common |= {"steps_per_epoch": self.steps_per_epoch, "reader": reader}
         self.train = TrainLoader(train_set, batches, image_size=self.image_size, **common)
-        self.val = None if val_set is None else validation_loader(config, val_set, device, batches)
+        self.val = None if val_set is None else validation_loader(config, val_set, device, batches, None, val_reader)
         self._calibration_updates = math.ceil((solver.precise_bn_samples or 0) / batches.global_batch_size)
         self.calibration = TrainLoader(train_set, batches, **common) if self._calibration_updates else None
         self._stream: Iterator[Update] | None = None
+
+    def record(self) -> None:
+        """Write into the run's folder what a resume must do in the same way."""
+        if self._folder and not self._resumed and ranks.rank() == 0:
+            record_share(self._folder, self._jpeg_share)
 
     def rest_of_epoch(self, step: int, order: np.ndarray | None) -> Iterator[Update]:
         """The updates from `step` on. Unless the task gives the order, workers read on into the next epoch."""

@@ -95,8 +95,8 @@ def test_rand_augment_draws_as_published():
 
 def test_random_crops_are_distributed_as_torchvisions():
     torch.manual_seed(0)
-    scale, ratio, image = (0.08, 1), (3 / 4, 4 / 3), np.zeros((333, 500, 1), np.uint8)
-    ours = np.array([crop.random_crop(image, scale, ratio, Draws(n)).shape[:2] for n in range(2000)])
+    scale, ratio = (0.08, 1), (3 / 4, 4 / 3)
+    ours = np.array([crop.random_cut((333, 500), (8, 8), scale, ratio, Draws(n))[2:4] for n in range(2000)])
     theirs = [transforms.RandomResizedCrop.get_params(torch.zeros(1, 333, 500), scale, ratio)[2:] for _ in range(2000)]
     quantiles = [0.1, 0.5, 0.9]
     assert np.quantile(ours, quantiles, axis=0) == pytest.approx(np.quantile(theirs, quantiles, axis=0), rel=0.06)
@@ -117,7 +117,8 @@ def test_without_augmentation_images_are_prepared_as_by_timm(folder, interpolati
 
 def test_a_thin_strip_is_not_blown_up():
     strip = np.arange(3 * 10**6, dtype=np.uint8).reshape(1, -1, 3)
-    assert crop.resize_and_centre(strip, (224, 224), 0.875, False, "bilinear").shape == (224, 224, 3)
+    cut = crop.centre_cut(strip.shape[:2], (224, 224), 0.875, False)
+    assert cut.resized_width == 8 * 256 and crop.apply(strip, cut, (224, 224), "bilinear").shape == (224, 224, 3)
 
 
 def digits_with(**settings):
