@@ -55,6 +55,7 @@ def train(work: Work, phase: Phase) -> bool:
         start_afresh(trainer, weights, whole=phase.trains)
     del weights  # it keeps its file mapped
     assembly.task.solver = SolverServices(config, assembly, trainer, job, request.folder, folder.location)
+    assembly.task.before_training()
     if phase.work:
         phase.work(assembly.task)
 

@@ -1,7 +1,8 @@
 """The interface between a task and the solver."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -62,6 +63,8 @@ class Task(nn.Module):
     phases: ClassVar[dict[str, Phase]] = {}
     solver: Services
     """There from the first hook on, but not in `loss`, `passes`, `counts` or `predict`."""
+    resumed_from: Mapping[str, Any] = MappingProxyType({})
+    """On resuming, the `facts` and `settings` that the checkpoint recorded. It is there from `training_data` on."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -81,6 +84,13 @@ class Task(nn.Module):
     def starting_weights(self) -> Weights | None:
         """What a new run reads into its model, a rank's share at a time. It must hold any parameter that is on meta."""
         return None
+
+    def adapt_weights(self, weights: Weights) -> Weights:
+        """The weights of --load_path as this task's model needs them, such as with an adapter merged in."""
+        return weights
+
+    def before_training(self) -> None:
+        """Called on all ranks at each start, once the model has its weights. A UserError here refuses the run."""
 
     def loss(self, batch: Any, step: Step) -> Loss:
         raise NotImplementedError(f"{type(self).__name__} defines neither loss() nor passes().")
