@@ -1,20 +1,61 @@
 """Bringing the YAML and a DeepSpeed JSON to one view: either may give a setting, and if both do they must agree."""
 
 import math
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+import torch
+from pydantic import BaseModel, Field, ValidationError
 
 from dstrain.config.problems import describe
-from dstrain.config.schema import Component, Config, Optimizer, Scheduler
+from dstrain.config.schema import (
+    Component,
+    Config,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Optimizer,
+    Positive,
+    Scheduler,
+    Section,
+)
+from dstrain.engine.json_spellings import normalised
 from dstrain.errors import UserError
 
-_OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd", "lamb": "lamb"}
+_OPTIMIZERS = {
+    **{name.lower(): f"torch.optim.{name}" for name in torch.optim.__all__ if name[0].isupper()},
+    **{name: name for name in ("adam", "adamw", "sgd", "lamb")},
+}
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_HALF_SECTIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
-_AUTOCAST_TYPES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16", "half": "fp16"}
 # These choose an implementation and change nothing that is learned.
-_IGNORED_PARAMS = ("torch_adam", "adam_w_mode", "fp32_optimizer_states", "fused")
+_IGNORED_PARAMS = ("torch_adam", "adam_w_mode", "fp32_optimizer_states", "fused", "set_grad_none")
+# dstrain's optimizers have no such settings, and act as DeepSpeed's do with these values.
+_FIXED_PARAMS = {"bias_correction": True, "eps_inside_sqrt": False, "max_grad_norm": 0}
+
+
+class _ScheduleParams(Section):
+    """The params of DeepSpeed's three warm-up schedules."""
+
+    total_num_steps: Count | None = None
+    warmup_num_steps: Natural | None = None
+    warmup_type: Literal["log", "linear"] | None = None
+    warmup_min_lr: NonNegative | None = None
+    warmup_max_lr: Positive | None = None
+    warmup_min_ratio: Fraction | None = None
+    cos_min_ratio: Fraction | None = None
+    last_batch_iteration: Literal[-1] = -1
+
+
+class _LossScaling(BaseModel):
+    """What dstrain reads of the `fp16` section."""
+
+    loss_scale: NonNegative = 0
+    initial_scale_power: Annotated[Natural, Field(le=64)] = 16
+    loss_scale_window: Count = 1000
+    min_loss_scale: NonNegative = 1
+
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 def given(section: dict[str, Any] | None, key: str) -> Any:
@@ -25,13 +66,16 @@ def given(section: dict[str, Any] | None, key: str) -> Any:
 
 class UserJson:
     def __init__(self, content: dict[str, Any], origin: str) -> None:
-        self.content, self.origin = content, origin
+        self.content, self.origin = normalised(content, origin), origin
         self.derived_micro_batch = False
-        for name in ("optimizer", "scheduler", "zero_optimization", "torch_autocast", "data_types", *_HALF_SECTIONS):
-            if not isinstance(content.get(name, {}), dict):
-                raise UserError(f"{origin}: {name} should be a JSON object.")
-            if content.get(name, {}).get("enabled", False) not in (True, False, "auto"):
-                raise UserError(f'{origin}: {name}.enabled should be true, false or "auto".')
+        self._checked(_LossScaling, "fp16", self.content.get("fp16", {}))
+        scheduler = self.content.get("scheduler", {})
+        if str(kind := given(scheduler, "type")) not in (*_SCHEDULES, "None"):
+            raise UserError(
+                f"{origin}: dstrain does not support the scheduler.type {kind}, only {', '.join(_SCHEDULES)}. "
+                "Remove the section, and set solver.scheduler."
+            )
+        self._schedule = self._checked(_ScheduleParams, "scheduler.params", scheduler.get("params", {}))
 
     def merge_into(self, config: Config, world_size: int) -> None:
         """Fill in what the YAML leaves open, except for the schedule, which needs the length of the run."""
@@ -40,39 +84,48 @@ class UserJson:
             if "clip_grad_norm" in config.solver.model_fields_set:
                 self.agree("gradient_clipping", clipping, "solver.clip_grad_norm", config.solver.clip_grad_norm or 0)
             self._adopt(config.solver, "clip_grad_norm", clipping, "gradient_clipping")
-        for key, name in self._precisions().items():
+        for key, name in self._precisions(config.solver.precision).items():
             if config.solver.precision != "auto":
                 self.agree(key, name, "solver.precision", config.solver.precision)
             self._adopt(config.solver, "precision", name, key)
+        group = given(self.content.get("zero_optimization"), "zero_hpz_partition_size")
+        if isinstance(group, int) and group > 1 and (world_size % group or config.solver.parts):
+            raise UserError(
+                f"{self.origin}: zero_optimization.zero_hpz_partition_size is {group}. It must divide the {world_size} "
+                "ranks, and works only for a task with one optimizer. Remove that key."
+            )
         if "optimizer" in self.content:
             self._merge_optimizer(config)
+        if peak := self._schedule.warmup_max_lr:
+            self._merge_param("scheduler.params.warmup_max_lr", peak, "optimizer", config.solver.optimizer, "lr")
 
     def wants_half_weights(self, precision: str, chosen_by_user: bool) -> bool:
         """As in other trainers, "enabled": "auto" follows a precision that the user asked for."""
-        switches = [
-            self.content.get(key, {}).get("enabled") for key, name in _HALF_SECTIONS.items() if name == precision
-        ]
-        return True in switches or (chosen_by_user and "auto" in switches)
+        switch = self.content.get(precision, {}).get("enabled")
+        return bool(chosen_by_user if switch == "auto" else switch)
 
     def merge_schedule(self, config: Config, total_steps: int, rate: float) -> None:
         if not (section := self.content.get("scheduler")):
             return
-        if (kind := section.get("type")) not in _SCHEDULES:
-            raise UserError(f"{self.origin}: scheduler.type '{kind}' is not one of {', '.join(_SCHEDULES)}.")
-        found = {key: value for key, value in section.get("params", {}).items() if value != "auto"}
-        self.agree("scheduler.params.total_num_steps", found.get("total_num_steps"), "the run's length", total_steps)
-        self.agree("scheduler.params.warmup_max_lr", found.get("warmup_max_lr"), "solver.optimizer.params.lr", rate)
-        params = {"warmup_iterations": found.get("warmup_num_steps"), "warmup_shape": found.get("warmup_type")}
-        if floor := found.get("warmup_min_lr"):
-            params |= {"warmup_start_factor": floor / rate} | ({"min_lr": floor} if kind == "WarmupDecayLR" else {})
-        if kind == "WarmupCosineLR":
-            params["warmup_start_factor"] = found.get("warmup_min_ratio")
-            params["min_lr"] = found["cos_min_ratio"] * rate if "cos_min_ratio" in found else None
-        if "scheduler" not in config.solver.model_fields_set:
-            shape = {"warmup_shape": found.get("warmup_type", "log")}
-            config.solver.scheduler = Scheduler(target=_SCHEDULES[kind], params=shape)
-        self.agree("scheduler.type", _SCHEDULES[kind], "solver.scheduler.target", config.solver.scheduler.target)
-        self._merge_params("scheduler", params, config.solver.scheduler)
+        kind, found = given(section, "type"), self._schedule
+        self.agree("scheduler.params.total_num_steps", found.total_num_steps, "the run's length", total_steps)
+        if kind and "scheduler" not in config.solver.model_fields_set:
+            defaults: dict[str, Any] = {"warmup_shape": found.warmup_type or "log"}
+            if "warmup_num_steps" not in section.get("params", {}):
+                defaults["warmup_iterations"] = 1000  # as in DeepSpeed
+            config.solver.scheduler = Scheduler(target=_SCHEDULES[kind], params=defaults)
+        own = config.solver.scheduler
+        self.agree("scheduler.type", _SCHEDULES.get(kind), "solver.scheduler.target", own.target)
+        floor = found.warmup_min_lr or None
+        for json_key, key, value in [
+            ("warmup_num_steps", "warmup_iterations", found.warmup_num_steps),
+            ("warmup_type", "warmup_shape", found.warmup_type),
+            ("warmup_min_lr", "warmup_start_factor", floor / rate if floor and rate else None),
+            ("warmup_min_lr", "min_lr", floor if kind == "WarmupDecayLR" else None),
+            ("warmup_min_ratio", "warmup_start_factor", found.warmup_min_ratio),
+            ("cos_min_ratio", "min_lr", found.cos_min_ratio and found.cos_min_ratio * rate),
+        ]:
+            self._merge_param(f"scheduler.params.{json_key}", value, "scheduler", own, key)
 
     def agree(self, json_key: str, json_value: Any, yaml_key: str, yaml_value: Any) -> None:
         numbers = isinstance(json_value, int | float) and isinstance(yaml_value, int | float)
@@ -84,12 +137,13 @@ class UserJson:
                 'Make them agree, or write "auto" in the JSON.'
             )
 
-    def _precisions(self) -> dict[str, str]:
-        sections = _HALF_SECTIONS.items()
-        asked = {f"{key}.enabled": name for key, name in sections if given(self.content.get(key), "enabled")}
+    def _precisions(self, in_yaml: str) -> dict[str, str]:
+        asked = {f"{name}.enabled": name for name in ("bf16", "fp16") if given(self.content.get(name), "enabled")}
         if given(autocast := self.content.get("torch_autocast"), "enabled"):
-            dtype = str(given(autocast, "dtype") or "bfloat16").removeprefix("torch.")
-            asked["torch_autocast.dtype"] = _AUTOCAST_TYPES.get(dtype, dtype)
+            if dtype := given(autocast, "dtype"):
+                asked["torch_autocast.dtype"] = str(dtype)
+            elif not asked:
+                asked["torch_autocast.enabled"] = "fp16" if in_yaml == "fp16" else "bf16"
         if len(set(asked.values())) > 1:
             raise UserError(f"{self.origin}: {' and '.join(asked)} ask for different precisions.")
         return asked
@@ -123,26 +177,38 @@ class UserJson:
 
     def _merge_optimizer(self, config: Config) -> None:
         section = self.content["optimizer"]
-        kind, params = str(section.get("type")).lower(), section.get("params", {})
-        if kind not in _OPTIMIZERS:
-            raise UserError(f"{self.origin}: optimizer.type '{section.get('type')}' is not Adam, AdamW, SGD or Lamb.")
+        kind, params = str(given(section, "type") or "").lower(), section.get("params", {})
+        if kind and kind not in _OPTIMIZERS:
+            raise UserError(
+                f"{self.origin}: dstrain does not support the optimizer.type {section['type']}, only Lamb and those of "
+                "torch.optim. Remove the section, and set solver.optimizer."
+            )
         # DeepSpeed's Adam decouples its decay unless adam_w_mode is off. Without decay the two are the same.
-        target = "adam" if kind == "adam" and params.get("adam_w_mode") is False else _OPTIMIZERS[kind]
-        if (peak := given(self.content.get("scheduler", {}).get("params"), "warmup_max_lr")) is not None:
-            params = params | {"lr": peak}  # DeepSpeed's schedule overrides the optimizer's rate
-        if "optimizer" not in config.solver.model_fields_set:
-            defaults = {"weight_decay": 0.0} if given(params, "weight_decay") is None else {}
-            config.solver.optimizer = Optimizer(target=target, params=defaults)
+        target = "adamw" if kind == "adam" and params.get("adam_w_mode", True) else _OPTIMIZERS.get(kind)
+        if target and "optimizer" not in config.solver.model_fields_set:
+            no_decay = target == "adamw" and given(params, "weight_decay") is None
+            config.solver.optimizer = Optimizer(target=target, params={"weight_decay": 0.0} if no_decay else {})
         own = config.solver.optimizer
-        if not (kind == own.target == "adam" and not given(params, "weight_decay")):
-            self.agree("optimizer.type", target, "solver.optimizer.target", own.target)
-        self._merge_params("optimizer", {key: given(params, key) for key in params if key not in _IGNORED_PARAMS}, own)
+        own_target = _OPTIMIZERS.get(own.target.removeprefix("torch.optim.").lower(), own.target)
+        if not (kind == own_target == "adam" and not given(params, "weight_decay")):
+            self.agree("optimizer.type", target, "solver.optimizer.target", own_target)
+        for key in params:
+            if key in _FIXED_PARAMS and given(params, key) not in (None, _FIXED_PARAMS[key]):
+                raise UserError(f"{self.origin}: dstrain does not support optimizer.params.{key}: {params[key]}.")
+            overridden = key == "lr" and self._schedule.warmup_max_lr  # as DeepSpeed's schedule does
+            if not (key in _IGNORED_PARAMS or key in _FIXED_PARAMS or overridden):
+                self._merge_param(f"optimizer.params.{key}", given(params, key), "optimizer", own, key)
 
-    def _merge_params(self, name: str, params: dict[str, Any], component: Component) -> None:
-        for key, value in params.items():
-            if value is not None:
-                own = component.params.setdefault(key, value)
-                self.agree(f"{name}.params ({key})", value, f"solver.{name}.params.{key}", own)
+    def _merge_param(self, json_key: str, value: Any, name: str, component: Component, key: str) -> None:
+        if value is not None:
+            self.agree(json_key, value, f"solver.{name}.params.{key}", component.params.setdefault(key, value))
+
+    def _checked(self, model: type[Model], name: str, section: dict[str, Any]) -> Model:
+        section = {key: value for key, value in section.items() if value != "auto"}
+        try:
+            return model.model_validate(section)
+        except ValidationError as error:
+            raise UserError(f"In {self.origin}:\n{describe(error, model, section, name)}") from None
 
     def _adopt(self, section: BaseModel, field: str, value: Any, json_key: str) -> None:
         try:
