@@ -26,13 +26,20 @@ IMAGE_SUFFIXES = (
 )
 MAX_PIXELS = 2**27
 MAX_FILE_BYTES = 2**29
+# Ink that differs from white by less than this, of 255, counts as invisible on it.
+FAINT = 32
 
 # BMP, TIFF in both byte orders, and Netpbm, which torchcodec does not read.
 PILLOW_SIGNATURES = (b"BM", b"II*\0", b"MM\0*", b"P2", b"P3", b"P5", b"P6")
 
 
 def read_image(file: str, offset: int = 0, length: int | None = None) -> np.ndarray:
-    """The image in `file`, or in `length` bytes of it, as uint8 of shape (height, width, 3). Alpha is dropped."""
+    """The image in `file`, or in `length` bytes of it, as uint8 of shape (height, width, 3)."""
+    return on_a_ground(read_with_alpha(file, offset, length))
+
+
+def read_with_alpha(file: str, offset: int = 0, length: int | None = None) -> np.ndarray:
+    """As `read_image`, but an image that may have transparent parts has their opacity as a fourth channel."""
     with open(file, "rb", buffering=0) as stream:
         length = os.fstat(stream.fileno()).st_size if length is None else length
         if not 0 < length <= MAX_FILE_BYTES:
@@ -46,8 +53,29 @@ def read_image(file: str, offset: int = 0, length: int | None = None) -> np.ndar
         return _decode_with_pillow(data)
     metadata = get_image_metadata(data)  # type: ignore[arg-type]
     _check_pixels(metadata.width, metadata.height, metadata.num_frames)
-    image = decode_image(torch.frombuffer(data, dtype=torch.uint8)).numpy()
+    # A JPEG's fourth channel is black ink, and a PNG may name one colour as transparent in a chunk before its pixels.
+    has_alpha = metadata.format != "jpeg" and metadata.num_channels in (2, 4)
+    has_alpha |= metadata.format == "png" and data.find(b"tRNS", 0, data.find(b"IDAT")) >= 0
+    image = decode_image(torch.frombuffer(data, dtype=torch.uint8), mode="RGB_ALPHA" if has_alpha else "RGB").numpy()
     return (image[0] if image.ndim == 4 else image).transpose(1, 2, 0)
+
+
+def on_a_ground(image: np.ndarray) -> np.ndarray:
+    """As a viewer shows it on white, or on black if it is so light that white would hide it."""
+    if image.shape[2] == 3:
+        return image
+    colours, alpha = image[..., :3], image[..., 3:]
+    # Some programs write a fourth channel that they leave at zero.
+    if alpha.min() == 255 or (not alpha.any() and (colours != colours[0, 0]).any()):
+        return colours
+
+    def scaled(values: np.ndarray) -> np.ndarray:
+        return ((values * alpha.astype(np.uint16) + 127) // 255).astype(np.uint8)
+
+    darkening = scaled(255 - colours)
+    if darkening.max() < FAINT and (on_black := scaled(colours)).max() > darkening.max():
+        return on_black
+    return 255 - darkening
 
 
 def _check_pixels(width: int, height: int, frames: int = 1) -> None:
@@ -66,4 +94,4 @@ def _decode_with_pillow(data: bytearray) -> np.ndarray:
         raise UserError("its 32-bit samples have no fixed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
         image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-    return np.array(image.convert("RGB"))
+    return np.array(image.convert("RGBA" if image.has_transparency_data else "RGB"))

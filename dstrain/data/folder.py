@@ -2,11 +2,13 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from dstrain.data.decode import IMAGE_SUFFIXES, read_image
+from dstrain.data.contents import CONTENTS, Place, contents_digest, file_sizes
+from dstrain.data.decode import IMAGE_SUFFIXES, on_a_ground, read_with_alpha
 from dstrain.data.hashing import digest
 from dstrain.data.images import ImageSet
 from dstrain.data.labels import class_name
@@ -34,11 +36,29 @@ class ListedImages(ImageSet):
     def file_of(self, index: int) -> str:
         return self.name(index)
 
+    def place(self, index: int) -> Place:
+        return self.file_of(index), 0
+
+    def sizes(self) -> np.ndarray:
+        folder = os.fsencode(os.path.join(self.folder, ""))
+        return file_sizes(name if name.startswith(b"/") else folder + name for name in self.listing.encoded_names())
+
+    def with_alpha(self, index: int) -> np.ndarray:
+        return read_with_alpha(self.name(index))
+
     def decode(self, index: int) -> np.ndarray:
-        return read_image(self.name(index))
+        return on_a_ground(self.with_alpha(index))
 
     def content_hash(self) -> str:
         return digest(self.listing.text)
+
+    @cached_property
+    def contents(self) -> str:
+        """Changes when an image is replaced by another of its name."""
+        return contents_digest(self.sizes(), self.place)
+
+    def fingerprint(self) -> dict[str, str | int]:
+        return super().fingerprint() | {CONTENTS: self.contents}
 
 
 @dataclass(kw_only=True, eq=False)

@@ -7,10 +7,10 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import filterfalse
+from itertools import filterfalse, pairwise
 from pathlib import Path
 from typing import Self
 
@@ -24,6 +24,7 @@ from dstrain.errors import UserError
 INDEX_VERSION = 1
 # A file changed this recently could change again with the same time stamp.
 SETTLE_SECONDS = 2
+_NAMES_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class Listing:
         index = range(len(self.ends))[index]
         start = self.ends[index - 1] + 1 if index else 0
         return self.text[start : self.ends[index]].tobytes().decode(errors="surrogateescape")
+
+    def encoded_names(self) -> Iterator[bytes]:
+        """All names, a few thousand at a time, which is much quicker than asking for each."""
+        bounds = [-1, *self.ends[_NAMES_AT_ONCE - 1 : -1 : _NAMES_AT_ONCE], self.ends[-1]]
+        for before, end in pairwise(bounds):
+            yield from self.text[before + 1 : end].tobytes().split(b"\0")
 
     def to_bytes(self, notes: object = None) -> bytes:
         arrays = {"text": self.text, "ends": self.ends, "labels": self.labels, "places": self.places}

@@ -13,7 +13,7 @@ from scipy import ndimage
 
 from dstrain.config.schema import Bounds, Fraction, Natural, Positive, Section
 from dstrain.data import crop
-from dstrain.data.decode import read_image
+from dstrain.data.decode import read_with_alpha
 from dstrain.data.files import image_files
 from dstrain.data.order import Draws
 from dstrain.data.reading import cause_of
@@ -91,12 +91,24 @@ def strokes(size: crop.Size, cover: float, widths: tuple[float, float], draws: D
 
 
 def read_mask(file: Path, hole: Colour) -> np.ndarray:
-    """A pixel counts as white if any channel is above the middle, which is 0.5 in a file of only 0 and 1."""
+    """Transparent parts have the opposite colour of what is drawn on them."""
     try:
-        levels = read_image(str(file)).max(axis=2)
+        image = read_with_alpha(str(file))
     except Exception as error:
         raise UserError(f"the mask {file} cannot be read: {cause_of(error)}") from None
-    return (levels > (127 if levels.max() > 1 else 0)) == (hole == "white")
+    white = _is_white(image[..., :3].max(axis=2))
+    # Strokes are often painted half transparent, so opacity counts by its own maximum.
+    if image.shape[2] == 4 and image[..., 3].any() and not (drawn := image[..., 3] > image[..., 3].max() // 2).all():
+        if white[drawn].any() != white[drawn].all():
+            raise UserError(f"the mask {file} has white, black and transparent parts. Save it with two of these")
+        white = drawn == white[drawn][0]
+    return white == (hole == "white")
+
+
+def _is_white(levels: np.ndarray) -> np.ndarray:
+    """Above the middle. In a file of small numbers on black, such as 0 and 1, the largest stands for white."""
+    is_dim = levels.max() <= 1 or (levels.max() < 128 and levels.min() == 0)
+    return levels > (levels.max() // 2 if is_dim else 127)
 
 
 def resize_mask(holes: np.ndarray, size: crop.Size) -> np.ndarray:

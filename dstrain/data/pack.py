@@ -46,6 +46,7 @@ def pack(
     out = Path(out).expanduser().resolve()
     _check_replaceable(out)
     origin = origin_of(dataset)  # before reading, so that a change during packing makes the pack stale
+    contents = dataset.contents if isinstance(dataset, ListedImages) else None
     count = len(os.sched_getaffinity(0)) if workers == "auto" else workers
     jobs = (range(len(dataset))[start : start + IMAGES_PER_JOB] for start in range(0, len(dataset), IMAGES_PER_JOB))
     try:
@@ -69,6 +70,8 @@ def pack(
                 native=dict(dataset.native) if dataset.native else None,
                 unreadable=unreadable,
                 origin=origin,
+                contents=contents,
+                transparency=True,
             )
             _append(draft / MANIFEST, manifest.model_dump_json(indent=2).encode())
     except OSError as error:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from dstrain.data import DATASETS
 from dstrain.data.cache import pixels_at
+from dstrain.data.contents import CONTENTS
 from dstrain.data.folder import ListedImages, existing_folder
 from dstrain.data.hashing import digest
 from dstrain.data.images import ImageSet
@@ -24,6 +25,8 @@ VERSION = 1
 MANIFEST = "pack.json"
 INDEX = "index.safetensors"
 FILES_STAMPED = 20_000
+IMAGES_PROBED = 128
+_OPAQUE = (".jpg", ".jpeg")
 
 
 class Origin(BaseModel):
@@ -49,6 +52,9 @@ class Manifest(Format):
     native: dict[str, Any] | None
     unreadable: dict[int, str]
     origin: Origin | None
+    contents: str | None = None
+    transparency: bool = False
+    """Whether transparent images were laid on a ground. Earlier packs dropped the alpha channel."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -70,10 +76,16 @@ class Packed(ImageSet):
             self._shards = [_map(root / shard_name(n), size) for n, size in enumerate(manifest.shard_bytes)]
         except (OSError, ValueError, SafetensorError) as error:
             raise UserError(f"The pack {root} is incomplete or damaged: {error}. Copy or pack it again.") from error
-        if self.check_source and manifest.origin and _has_changed(manifest.origin):
+        source = _source_at(manifest.origin) if self.check_source and manifest.origin else None
+        if source is not None and manifest.origin and _stamp(source) != manifest.origin.stamp:
             raise UserError(
                 f"The pack {root} is stale: {next(iter(manifest.origin.params.values()))} has changed since it was "
                 "packed. Run dstrain pack again, or set check_source to false to use the pack as it is."
+            )
+        if self.check_source and not manifest.transparency and (lost := self._lost_transparency(source)):
+            raise UserError(
+                f"The pack {root} was written by a version that dropped transparency, and {lost}. Run dstrain pack "
+                "again, or set check_source to false to use the pack as it is."
             )
         self.set_up(self._listing.labels, self._listing.classes, manifest.native)
 
@@ -90,8 +102,26 @@ class Packed(ImageSet):
         return self._manifest.content_hash
 
     def fingerprint(self) -> dict[str, str | int]:
-        max_side = self._manifest.max_side
-        return super().fingerprint() | ({"max_side": max_side} if max_side else {})
+        own = {"max_side": self._manifest.max_side, CONTENTS: self._manifest.contents}
+        return super().fingerprint() | {key: value for key, value in own.items() if value}
+
+    def _lost_transparency(self, source: ListedImages | None) -> str | None:
+        """The sign of it in a sample of the images, if there is one."""
+        count = len(self._listing.labels)
+        picks = [
+            index
+            for index in range(0, count, (count - 1) // IMAGES_PROBED + 1)
+            if index not in self._manifest.unreadable and not self._listing.name(index).lower().endswith(_OPAQUE)
+        ]
+        if source is None:
+            blank = sum(not self.decode(index).any() for index in picks)
+            return "most of its images are plain black" if self._manifest.origin and 2 * blank > len(picks) else None
+        for index in picks:
+            with suppress(UserError, OSError, RuntimeError):
+                image = source.with_alpha(index)
+                if image.shape[2] == 4 and image[..., 3].min() < 255:
+                    return f"{source.name(index)} has transparent parts"
+        return None
 
 
 def shard_name(number: int) -> str:
@@ -134,9 +164,9 @@ def origin_of(dataset: ImageSet) -> Origin | None:
     return Origin.model_validate({"target": target, "params": dataset.location(), "stamp": _stamp(dataset)})
 
 
-def _has_changed(origin: Origin) -> bool:
+def _source_at(origin: Origin) -> ListedImages | None:
     try:
-        source = pkgutil.resolve_name(DATASETS[origin.target])(**origin.params)
+        source: ListedImages = pkgutil.resolve_name(DATASETS[origin.target])(**origin.params)
     except UserError:  # the source is gone, or the pack was copied to another machine
-        return False
-    return _stamp(source) != origin.stamp
+        return None
+    return source

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dstrain.data.decode import IMAGE_SUFFIXES, read_image
+from dstrain.data.contents import Place
+from dstrain.data.decode import IMAGE_SUFFIXES, read_with_alpha
 from dstrain.data.folder import ListedImages
 from dstrain.data.labels import number_labels
 from dstrain.data.listing import Listing, is_stray, remembered
@@ -39,9 +40,14 @@ class WebDataset(ListedImages):
     def file_of(self, index: int) -> str:
         return self._shards[self.listing.places[index, 0]]
 
-    def decode(self, index: int) -> np.ndarray:
-        _, offset, length = self.listing.places[index].tolist()
-        return read_image(self.file_of(index), offset, length)
+    def place(self, index: int) -> Place:
+        return self.file_of(index), int(self.listing.places[index, 1])
+
+    def sizes(self) -> np.ndarray:
+        return self.listing.places[:, 2]
+
+    def with_alpha(self, index: int) -> np.ndarray:
+        return read_with_alpha(*self.place(index), int(self.listing.places[index, 2]))
 
     def location(self) -> dict[str, Path]:
         return {"root": self.root}

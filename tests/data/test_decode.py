@@ -14,7 +14,8 @@ def by_pillow(file):
     image = ImageOps.exif_transpose(Image.open(file))
     if image.mode.startswith("I"):
         return np.repeat(np.asarray(image)[..., None] / 257, 3, axis=2)
-    return np.asarray(image.convert("RGBA"), float)[..., :3]
+    image = image.convert("RGBA")
+    return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image), float)[..., :3]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """ModelNet40's three layouts, and the shapes that belong to each of OMNet's splits."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +10,6 @@ import numpy as np
 from dstrain.data.clouds.files import read_text, reading
 from dstrain.data.listing import files_below
 from dstrain.errors import UserError, needing_extra, suggest
-
-log = logging.getLogger(__name__)
 
 Split = Literal["train", "val", "test"]
 
@@ -39,10 +36,14 @@ class Selection:
         """The names and clouds in h5 files that have `data` and `label`."""
         with needing_extra("meshes"):
             import h5py
-        if any(part in file.name.lower() for file in archives for part in ("train", "test")):
-            archives = [file for file in archives if ORIGINAL_SPLITS[self.split] in file.name.lower()]
+        splits = {file: self._split_of(file) for file in archives}
+        if any(splits.values()):
+            archives = [file for file in archives if splits[file] == ORIGINAL_SPLITS[self.split]]
         elif self.split != "train":
-            log.warning(f"No h5 file in {self.root} has 'train' or 'test' in its name, so all splits read the same.")
+            raise UserError(
+                f"No h5 file in {self.root} has either 'train' or 'test' in its name or its folder's, so the split "
+                f"'{self.split}' would be the training shapes. Put the held-out ones in a file such as test0.h5."
+            )
         names, clouds = [], []
         for file in archives:
             wanted, known = self._labels(file.parent), self._names(file.parent)
@@ -72,6 +73,13 @@ class Selection:
         known = sorted({file.parents[1].name for file in files})
         wanted = self._among(known) if files else []
         return [file for file in files if file.parents[1].name in wanted][self._half(known)]
+
+    def _split_of(self, file: Path) -> str | None:
+        """By the file's name, or else by a folder named just so, from `root` down."""
+        if len(named := [split for split in ("train", "test") if split in file.name.lower()]) == 1:
+            return named[0]
+        folders = [self.root.name, *file.relative_to(self.root).parent.parts]
+        return next((name.lower() for name in reversed(folders) if name.lower() in ("train", "test")), None)
 
     def _half(self, names: Sequence[str]) -> slice:
         """Where no categories tell val from test, the two take turns at the original test shapes."""

@@ -19,6 +19,7 @@ from dstrain.data.clouds.files import (
     require_readers,
 )
 from dstrain.data.clouds.pairs import PairSet
+from dstrain.data.contents import CONTENTS, digest_of_files
 from dstrain.data.hashing import digest
 from dstrain.data.listing import files_below
 from dstrain.data.order import Draws
@@ -65,6 +66,10 @@ class ShapeFiles(CachedShapes):
     def content_hash(self) -> str:
         listed = [(file.relative_to(self.root).as_posix(), file.stat().st_size) for file in map(Path, self.names)]
         return digest(ascii(listed).encode())
+
+    def fingerprint(self) -> dict[str, str | int]:
+        # Shapes that are held in memory are hashed whole.
+        return super().fingerprint() | ({} if self.in_memory else {CONTENTS: digest_of_files(self.names)})
 
 
 @dataclass(kw_only=True, eq=False)

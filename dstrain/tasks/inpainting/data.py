@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dstrain.data.contents import CONTENTS, digest_of_files
 from dstrain.data.crop import Size
 from dstrain.data.images import ImageSet
 from dstrain.data.masks import Masks
@@ -76,7 +77,8 @@ class MaskedImages(Derived):
         return Batch(self.base.finish(images)[0] if self.built_in else images, *others)
 
     def fingerprint(self) -> dict[str, str | int]:
-        return super().fingerprint() | {"mask files": len(self.files)}
+        contents = {f"masks' {CONTENTS}": digest_of_files(self.files)} if self.files else {}
+        return super().fingerprint() | {"mask files": len(self.files)} | contents
 
     def _image(self, index: int, draws: Draws) -> Any:
         if not self.built_in:

@@ -34,7 +34,7 @@ def fill_files(inputs: Sequence[str], mask: str, hole: Colour, output: Path, fil
             continue
         if holes.all() or not holes.any():
             what = "all hole" if holes.any() else "without a hole"
-            log.warning(f"{mask_file} is {what}: holes are {hole} (see --hole), and transparency is ignored.")
+            log.warning(f"{mask_file} is {what}: holes are {hole} (see --hole).")
         written = [str(_write_new(pixels, output, file.stem)) for pixels in fill(image, holes)]
         line = {"file": str(file), "mask": str(mask_file), "hole_share": round(holes.mean(), 4), "completions": written}
         yield json.dumps(line, ensure_ascii=False)

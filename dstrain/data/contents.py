@@ -1,0 +1,59 @@
+"""Telling whether files were replaced by others of their names, in seconds even for a million."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from dstrain.data.hashing import digest
+
+CONTENTS = "contents"
+"""The key in a fingerprint for `contents_digest`."""
+FILES_READ = 8192
+BYTES_READ = 2**27
+_THREADS = 8  # a network's file system answers many requests in the time of one
+
+Place = tuple[str, int]
+"""A file, and the offset in it at which a sample starts."""
+
+
+def file_sizes(files: Iterable[str] | Iterable[bytes]) -> np.ndarray:
+    """With -1 for a file that is not there."""
+
+    def size(file: str | bytes) -> int:
+        try:
+            return os.stat(file).st_size
+        except OSError:
+            return -1
+
+    return np.fromiter(map(size, files), "<i8")
+
+
+def contents_digest(sizes: np.ndarray, place: Callable[[int], Place]) -> str:
+    """A hash of every sample's size, and of the bytes of samples that are spread evenly over the set.
+
+    A small set is read whole. Times of change are left out, since a copy of the same data has others.
+    """
+    picks = range(0, len(sizes), (len(sizes) - 1) // FILES_READ + 1) if len(sizes) else range(0)
+    share = BYTES_READ // max(len(picks), 1)
+
+    def read(index: int) -> str:
+        (file, offset), size = place(index), max(int(sizes[index]), 0)
+        spans = (
+            [(0, size)] if size <= share else [(size // 2 - share // 4, share // 2), (size - share // 2, share // 2)]
+        )
+        try:
+            with open(file, "rb", buffering=0) as stream:
+                return digest(b"".join(os.pread(stream.fileno(), length, offset + start) for start, length in spans))
+        except OSError:  # it is reported when its turn comes
+            return "unreadable"
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        parts = pool.map(lambda first: "".join(map(read, picks[first::_THREADS])), range(_THREADS))
+        return digest(sizes.astype("<i8").tobytes() + "".join(parts).encode())
+
+
+def digest_of_files(files: Iterable[str | os.PathLike[str]]) -> str:
+    names = [os.fspath(file) for file in files]
+    return contents_digest(file_sizes(names), lambda index: (names[index], 0))
