@@ -19,6 +19,10 @@ with needing_extra("lm"):
     from huggingface_hub.errors import StrictDataclassError
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURES
 
+    from dstrain.models.hf_settings import Settings, changed_config, differences_from_plain_merge
+
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
 log = logging.getLogger(__name__)
 
 
@@ -45,9 +49,9 @@ def hf_recipe(key: str, name: str, params: dict[str, Any]) -> Recipe:
 
     def create(pretrained: bool = not is_architecture, revision: str | None = None, **changes: Any) -> nn.Module:
         if is_architecture and not pretrained:
-            return _build(_bare_config(name, changes), None)
+            return _build(*_bare_settings(name), changes, None)
         origin = Origin(os.path.abspath(folder) if is_folder else name, revision, pretrained)
-        return _build(_published_config(origin, changes), origin)
+        return _build(*_published_settings(origin), changes, origin)
 
     return Recipe(key, create, check_params(key, create, params))
 
@@ -61,17 +65,14 @@ def fetching(what: str) -> Iterator[None]:
         raise UserError(f"cannot get {what}: {' '.join(str(error).strip().splitlines()[:2])}") from None
 
 
-def _bare_config(name: str, changes: dict[str, Any]) -> Any:
+def _bare_settings(name: str) -> tuple[Any, Settings]:
     kind = transformers.CONFIG_MAPPING[name]
-    _check_changes(defaults := kind(), changes)
-    # The special tokens are the tokenizer's to say, and the defaults may lie outside a smaller vocabulary.
-    special = {token: None for token in ("bos_token_id", "eos_token_id", "pad_token_id") if hasattr(defaults, token)}
     log.info(f"Building the architecture {name} with random weights.")
-    with _telling_bad_values():
-        return kind(**special | changes)
+    # The special tokens are the tokenizer's to say, and the defaults may lie outside a smaller vocabulary.
+    return kind, {token: None for token in _SPECIAL_TOKENS if hasattr(kind(), token)}
 
 
-def _published_config(origin: Origin, changes: dict[str, Any]) -> Any:
+def _published_settings(origin: Origin) -> tuple[Any, Settings]:
     try:
         with fetching(f"the configuration of {origin.name}"):
             stored, _ = transformers.PreTrainedConfig.get_config_dict(origin.name, revision=origin.revision)
@@ -86,34 +87,29 @@ def _published_config(origin: Origin, changes: dict[str, Any]) -> Any:
         )
     if stored.get("quantization_config") and origin.pretrained:
         raise UserError(f"{origin.name} is quantised. Train the model that it was made from.")
-    kind = transformers.CONFIG_MAPPING[name]
-    with _telling_bad_values():
-        _check_changes(kind.from_dict(dict(stored)), changes)
-        return kind.from_dict(stored | changes)
-
-
-def _check_changes(config: Any, changes: dict[str, Any]) -> None:
-    known = {*config.to_dict(), *config.attribute_map, "pretrained", "revision"}
-    known |= {"rope_theta", "rope_scaling"} if "rope_parameters" in known else set()
-    for name in sorted(changes.keys() - known):
-        raise UserError(f"params.{name} is not a setting of {config.model_type}. {suggest(name, known)}")
+    return transformers.CONFIG_MAPPING[name], stored
 
 
 @contextmanager
 def _telling_bad_values() -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, AssertionError, ZeroDivisionError, StrictDataclassError) as error:
+    except (ValueError, KeyError, TypeError, AssertionError, ZeroDivisionError, StrictDataclassError) as error:
         raise UserError(" ".join(str(error).split())) from None
 
 
-def _build(config: Any, origin: Origin | None) -> nn.Module:
+def _build(kind: Any, stored: Settings, changes: Settings, origin: Origin | None) -> nn.Module:
+    with _telling_bad_values():
+        config = changed_config(kind, stored, changes)
+    once_ignored = differences_from_plain_merge(config, stored, changes) if changes else {}
     with _telling_bad_values(), parameters_on_meta() if origin and origin.pretrained else nullcontext():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    model.origin = origin
+    model.origin, model.once_ignored = origin, once_ignored
     if origin and origin.pretrained:
         with suppress(OSError):  # not every model has one
             model.generation_config = transformers.GenerationConfig.from_pretrained(
                 origin.name, revision=origin.revision
             )
+    for token in changes.keys() & _SPECIAL_TOKENS:
+        setattr(model.generation_config, token, changes[token])
     return model
