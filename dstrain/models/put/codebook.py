@@ -11,6 +11,7 @@ from torch import Tensor, nn
 SMOOTHING = 1e-5
 # The distance from a split code to its twin, in deviations per dimension of the features that it had.
 SPLIT_DISTANCE = 0.2
+CANDIDATES = 3
 
 
 class Usage(NamedTuple):
@@ -41,11 +42,18 @@ class DualCodebook(nn.Module):
     @torch.no_grad()
     def nearest(self, features: Tensor, whole: Tensor | None = None) -> Tensor:
         """The token of each of `features`, [b, patches, width]. Without `whole`, every patch is."""
-        codes = self.codes[: self.size] if whole is None else self.codes
+        codes, features = self.codes[: self.size] if whole is None else self.codes, features.float()
         with torch.autocast(features.device.type, enabled=False):  # half precision cannot tell near codes apart
-            closeness = F.linear(features.float(), codes, codes.square().sum(dim=1) / -2)
-        best = rearrange(closeness, "b n (book code) -> b n book code", code=self.size).argmax(dim=3)
-        return best[..., 0] if whole is None else torch.where(whole, best[..., 0], best[..., 1] + self.size)
+            closeness = F.linear(features, codes, codes.square().sum(dim=1) / -2)
+        books = rearrange(closeness, "b n (book code) -> book b n code", code=self.size)
+        closeness = books[0] if whole is None else torch.where(whole[..., None], books[0], books[1])
+        candidates = closeness.topk(min(CANDIDATES, self.size)).indices
+        if whole is not None:
+            candidates += self.size * ~whole[..., None]
+        # The product's rounding, which varies with the batch's size, is too coarse to choose between a code and its
+        # twin. Differences are exact enough.
+        distances = codes[candidates].sub_(features[:, :, None]).square_().sum(dim=3)
+        return candidates.gather(2, distances.argmin(dim=2, keepdim=True))[..., 0]
 
     @torch.no_grad()
     def usage(self, features: Tensor, tokens: Tensor) -> Usage:
@@ -77,7 +85,8 @@ class DualCodebook(nn.Module):
             is_dead = counts < below * counts.mean()
             errors = usage.squared_errors[first : first + self.size].masked_fill(is_dead, 0)
             dead = first + is_dead.nonzero()[: int(errors.count_nonzero()), 0]
-            split = first + errors.argsort(descending=True, stable=True)[: len(dead)]
+            # In the order of their numbers, or two nearly equal errors would let rounding decide who gets which twin.
+            split = first + errors.argsort(descending=True, stable=True)[: len(dead)].sort().values
             directions = torch.from_numpy(random.standard_normal((len(dead), self.codes.shape[1]))).to(self.codes)
             deviations = (usage.squared_errors[split] / usage.counts[split] / self.codes.shape[1]).sqrt()
             self.codes[dead] = self.codes[split] + SPLIT_DISTANCE * deviations[:, None] * F.normalize(directions)
