@@ -26,7 +26,8 @@ def psnr(images: Tensor, truth: Tensor, region: Tensor | None = None) -> Tensor:
 
 
 def ssim(images: Tensor, truth: Tensor) -> Tensor:
-    """With a uniform window and sample covariances, over the places where the window fits."""
+    """Of the grey values, as in PUT: with a uniform window and sample covariances, wherever the window fits."""
+    images, truth = _grey(images), _grey(truth)
     side = min(SSIM_WINDOW, (min(images.shape[2:]) - 1) | 1)
 
     def local(values: Tensor) -> Tensor:
@@ -38,6 +39,13 @@ def ssim(images: Tensor, truth: Tensor) -> Tensor:
     first, second = SSIM_CONSTANTS
     brightness = (2 * a * b + first) / (a.square() + b.square() + first)
     return (brightness * (2 * covariance + second) / (variances + second)).mean(dim=_PIXELS)
+
+
+def _grey(images: Tensor) -> Tensor:
+    if images.shape[1] == 1:
+        return images
+    red, green, blue = images.split(1, dim=1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
 def mae(images: Tensor, truth: Tensor) -> Tensor:
