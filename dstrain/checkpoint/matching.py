@@ -1,12 +1,14 @@
 """Which tensors of a weights file fit a model."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from dstrain.checkpoint.heads import Shapes
 from dstrain.checkpoint.manifest import DamagedError
 from dstrain.checkpoint.weights import Weights
 from dstrain.errors import UserError, name_some
@@ -15,30 +17,46 @@ from dstrain.ops.tensors import named_tensors, put_values
 LEAST_SHARE = 0.25
 _WRAPPER_PREFIXES = ("", "module.", "model.", "_orig_mod.", "model._orig_mod.", "module.model.", "backbone.")
 
-Shapes = Mapping[str, tuple[int, ...]]
-
 
 @dataclass(frozen=True)
 class Match:
     sources: dict[str, str]
     """The file's name for each tensor of the model that is loaded."""
-    reshaped: list[str]
+    reshaped: dict[str, str]
+    """The same for those that the file has in another shape."""
     missing: list[str]
     unused: list[str]
 
+    @property
+    def unfit(self) -> list[str]:
+        return [name for name in [*self.reshaped, *self.missing] if "num_batches_tracked" not in name]
+
     def problems(self) -> list[str]:
-        kinds = {"of another shape, so made anew": self.reshaped, "not in the file, so made anew": self.missing}
+        kinds = {"of another shape, so made anew": [*self.reshaped], "not in the file, so made anew": self.missing}
         return [f"{len(names)} {kind}: {name_some(names)}" for kind, names in kinds.items() if names]
 
-    def require_whole(self, weights: Weights) -> None:
-        if unfit := [name for name in self.reshaped + self.missing if "num_batches_tracked" not in name]:
+    def require_whole(self, weights: Weights, model: nn.Module) -> None:
+        if self.unfit:
             raise UserError(
-                f"{weights.origin} does not fit the model: it has no {name_some(unfit)} of the right shape."
+                f"{weights.origin} does not fit the model: it has no {name_some(self.unfit)} of the right shape."
+                + self.hint(model)
             )
+        kinds = {_without_numbers(name) for name in self.sources}
+        if deeper := [name for name in self.unused if _without_numbers(name) in kinds]:
+            raise UserError(f"{weights.origin} is of a model with more layers: this one has no {name_some(deeper)}.")
+
+    def hint(self, model: nn.Module) -> str:
+        """A model may know, from the file's other tensors, which of its params would make them fit."""
+        advise = getattr(model, "advice_on_weights", None)
+        return f" {advice}" if advise and (advice := advise(self.unused)) else ""
 
     def describe(self, weights: Weights) -> str:
         unused = [f"{len(self.unused)} of the file skipped: {name_some(self.unused)}"] if self.unused else []
         return "\n  ".join([f"Loaded {len(self.sources)} tensors from {weights.origin}", *self.problems(), *unused])
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+\.", "N.", name)
 
 
 def match_weights(weights: Weights, shapes: Shapes, parameters: Collection[str], aliases: Mapping[str, str]) -> Match:
@@ -52,7 +70,7 @@ def match_weights(weights: Weights, shapes: Shapes, parameters: Collection[str],
     sources = {name: offered[name] for name in shapes if weights.shapes.get(offered.get(name, "")) == shapes[name]}
     match = Match(
         sources,
-        reshaped=[name for name in shapes if name in offered and name not in sources],
+        reshaped={name: offered[name] for name in shapes if name in offered and name not in sources},
         missing=[name for name in shapes if name not in offered],
         unused=[name for name in offered if name not in shapes],
     )
@@ -71,7 +89,7 @@ def fill_module(module: nn.Module, weights: Weights) -> None:
     tensors, aliases = named_tensors(module)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     match = match_weights(weights, shapes, dict(module.named_parameters()), aliases)
-    match.require_whole(weights)
+    match.require_whole(weights, module)
     for name, source in match.sources.items():
         tensor, values = tensors[name], torch.empty(shapes[name], dtype=tensors[name].dtype)
         try:

@@ -1,7 +1,6 @@
 """Opening whatever `--load_path` names as tensors that can be read by name and range."""
 
 import json
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from dstrain.checkpoint import deepspeed_folder
-from dstrain.checkpoint.export import INDEX, model_tensors
+from dstrain.checkpoint.export import INDEX, exported_step, model_tensors
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.manifest import MANIFEST, DamagedError
 from dstrain.checkpoint.pickles import load_pickle
@@ -19,8 +18,6 @@ from dstrain.checkpoint.shelf import checkpoints_at
 from dstrain.errors import UserError
 
 _WRAPPER_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state", "net")
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,10 +52,11 @@ def _from_checkpoint(newest_first: list[Location]) -> Weights:
         checkpoint = Checkpoint(folder)
         checkpoint.check_shards()
     except DamagedError as error:
-        if not older:
-            raise UserError(f"{folder} is damaged: {error}.") from None
-        log.warning(f"{folder} is damaged: {error}.")
-        return _from_checkpoint(older)
+        exported = folder.parent.parent / "model.safetensors"
+        if folder.name == f"step_{exported_step(exported)}":
+            return open_weights(exported)
+        remedy = f" For earlier weights, give --load_path {older[0]}" if older else ""
+        raise UserError(f"{folder} is damaged: {error}.{remedy}") from None
     stored = model_tensors(checkpoint)
     shapes = {name: checkpoint.shapes[source] for name, source in stored.items()}
     return Weights(folder, shapes, lambda name, start, out: checkpoint.read_into(stored[name], start, out))

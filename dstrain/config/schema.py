@@ -217,5 +217,7 @@ class Config(Section):
     """The run's length, optimizer, precision, evaluation and checkpoints."""
     load_path: str | None = None
     """The weights that training starts from."""
+    fresh_weights: Patterns = []
+    """Patterns for tensors or modules that are not read from `load_path`. A head that does not fit needs none."""
     deepspeed: str | dict[str, Any] = "auto"
     """`auto`, a name from `ds_configs/`, the path of a DeepSpeed JSON file, or such JSON as a mapping."""

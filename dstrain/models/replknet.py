@@ -20,7 +20,8 @@ BLOCKS_PER_LAYER_ID = 4
 class RepLKNet(nn.Module):
     """A stem, stages of large-kernel and feed-forward blocks with a halving between them, and a linear head.
 
-    The defaults are RepLKNet-31B. With `num_classes=0` the model returns pooled features.
+    The defaults are RepLKNet-31B. With `num_classes=0` the model returns pooled features. `merged` builds the form that
+    `reparameterize` gives, to evaluate or fine-tune weights of that form.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class RepLKNet(nn.Module):
         num_classes: int = 1000,
         in_chans: int = 3,
         drop_path_rate: float = 0.0,
+        merged: bool = False,
     ) -> None:
         super().__init__()
         _check_sizes(widths, depths, kernels, small_kernel)
@@ -56,7 +58,7 @@ class RepLKNet(nn.Module):
         )
         drop_rates = torch.linspace(0, drop_path_rate, sum(depths), device="cpu").split(list(depths))
         self.stages = nn.ModuleList(
-            Stage(width, int(width * dw_ratio), kernel, small_kernel, rates.tolist())
+            Stage(width, int(width * dw_ratio), kernel, small_kernel, rates.tolist(), merged)
             for width, kernel, rates in zip(widths, kernels, drop_rates, strict=True)
         )
         self.transitions = nn.ModuleList(
@@ -92,6 +94,13 @@ class RepLKNet(nn.Module):
             for name, _ in module.named_parameters(prefix, recurse=False)
         }
 
+    def advice_on_weights(self, unused: Sequence[str]) -> str:
+        """What to do about a file whose tensors `unused` this model lacks."""
+        for part, merged in [("lkb_reparam", "true"), ("lkb_origin", "false")]:
+            if any(part in name for name in unused):
+                return f"These weights need model.params.merged: {merged}."
+        return ""
+
     def reparameterize(self, *, fold_batch_norms: bool = False) -> Self:
         """Switches to evaluation mode and merges each block's two kernels, in place, into the published merged form.
 
@@ -106,16 +115,24 @@ class RepLKNet(nn.Module):
         return self.eval()
 
 
-def replknet31b(*, num_classes: int = 1000, in_chans: int = 3, drop_path_rate: float = 0.0) -> RepLKNet:
-    return RepLKNet(num_classes=num_classes, in_chans=in_chans, drop_path_rate=drop_path_rate)
+def replknet31b(
+    *, num_classes: int = 1000, in_chans: int = 3, drop_path_rate: float = 0.0, merged: bool = False
+) -> RepLKNet:
+    return RepLKNet(num_classes=num_classes, in_chans=in_chans, drop_path_rate=drop_path_rate, merged=merged)
 
 
-def replknet31l(*, num_classes: int = 1000, in_chans: int = 3, drop_path_rate: float = 0.0) -> RepLKNet:
+def replknet31l(
+    *, num_classes: int = 1000, in_chans: int = 3, drop_path_rate: float = 0.0, merged: bool = False
+) -> RepLKNet:
     widths = (192, 384, 768, 1536)
-    return RepLKNet(widths=widths, num_classes=num_classes, in_chans=in_chans, drop_path_rate=drop_path_rate)
+    return RepLKNet(
+        widths=widths, num_classes=num_classes, in_chans=in_chans, drop_path_rate=drop_path_rate, merged=merged
+    )
 
 
-def replknetxl(*, num_classes: int = 1000, in_chans: int = 3, drop_path_rate: float = 0.0) -> RepLKNet:
+def replknetxl(
+    *, num_classes: int = 1000, in_chans: int = 3, drop_path_rate: float = 0.0, merged: bool = False
+) -> RepLKNet:
     model = RepLKNet(
         widths=(256, 512, 1024, 2048),
         kernels=(27, 27, 27, 13),
@@ -124,6 +141,7 @@ def replknetxl(*, num_classes: int = 1000, in_chans: int = 3, drop_path_rate: fl
         num_classes=num_classes,
         in_chans=in_chans,
         drop_path_rate=drop_path_rate,
+        merged=merged,
     )
     model.pretrained_cfg.update(input_size=(in_chans, 320, 320), mean=(0.5,) * in_chans, std=(0.5,) * in_chans)
     return model
@@ -141,11 +159,13 @@ def _check_sizes(
 
 
 class Stage(nn.Module):
-    def __init__(self, width: int, dw_width: int, kernel: int, small_kernel: int | None, rates: list[float]) -> None:
+    def __init__(
+        self, width: int, dw_width: int, kernel: int, small_kernel: int | None, rates: list[float], merged: bool
+    ) -> None:
         super().__init__()
         self.blocks = nn.Sequential()
         for rate in rates:
-            self.blocks.append(LargeKernelBlock(width, dw_width, kernel, small_kernel, rate))
+            self.blocks.append(LargeKernelBlock(width, dw_width, kernel, small_kernel, rate, merged))
             self.blocks.append(ConvFFN(width, rate))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -153,11 +173,13 @@ class Stage(nn.Module):
 
 
 class LargeKernelBlock(nn.Module):
-    def __init__(self, width: int, dw_width: int, kernel: int, small_kernel: int | None, drop_rate: float) -> None:
+    def __init__(
+        self, width: int, dw_width: int, kernel: int, small_kernel: int | None, drop_rate: float, merged: bool
+    ) -> None:
         super().__init__()
         self.prelkb_bn = nn.BatchNorm2d(width)
         self.pw1 = ConvBN(width, dw_width, 1, relu=True)
-        self.large_kernel = LargeKernel(dw_width, kernel, small_kernel)
+        self.large_kernel = LargeKernel(dw_width, kernel, small_kernel, merged)
         self.pw2 = ConvBN(dw_width, width, 1)
         self.drop_path = DropPath(drop_rate)
 
@@ -183,8 +205,11 @@ class ConvFFN(nn.Module):
 class LargeKernel(nn.Module):
     """The sum of its children: a large and a small depth-wise branch, or the one convolution that they merge into."""
 
-    def __init__(self, width: int, kernel: int, small_kernel: int | None) -> None:
+    def __init__(self, width: int, kernel: int, small_kernel: int | None, merged: bool = False) -> None:
         super().__init__()
+        if merged:
+            self.lkb_reparam = nn.Conv2d(width, width, kernel, padding=kernel // 2, groups=width)
+            return
         self.lkb_origin = ConvBN(width, width, kernel, groups=width)
         if small_kernel:
             self.small_conv = ConvBN(width, width, small_kernel, groups=width)

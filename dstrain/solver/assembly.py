@@ -1,8 +1,9 @@
 """From a config to the task, its model and its data sets."""
 
+import logging
 import random
 from collections.abc import Callable, Sequence, Sized
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from dstrain.checkpoint.location import Location
+from dstrain.checkpoint.manifest import DamagedError, read_manifest
+from dstrain.checkpoint.shelf import checkpoints_at
 from dstrain.config.schema import Config
 from dstrain.config.targets import Recipe, resolve
 from dstrain.data import DATASETS
@@ -19,6 +23,10 @@ from dstrain.errors import UserError
 from dstrain.models import MODELS
 from dstrain.tasks import TASKS, Task
 from dstrain.tasks.services import Inputs
+
+INPUTS_VERSION = 2
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,27 +47,29 @@ def recipes_of(config: Config, *, pretrained: bool) -> dict[str, Recipe]:
 
 
 def assemble(
-    config: Config, *, pretrained: bool, building: Callable[[], Any] = nullcontext, only_planning: bool = False
+    config: Config,
+    *,
+    pretrained: bool,
+    building: Callable[[], Any] = nullcontext,
+    only_planning: bool = False,
+    resumed: Location | None = None,
+    classes: list[str] | None = None,
 ) -> Assembly:
-    """`building` gives the context in which modules are made."""
+    """`building` gives the context in which modules are made. `classes` are those of trained weights, by which the
+    labels are then numbered, and with which a training set that is gone or changed is done without."""
     recipes = recipes_of(config, pretrained=pretrained)
-    sets = {key: _build_set(recipe, config.seed) for key, recipe in recipes.items() if key in ("train", "val")}
+    learns_classes = getattr(recipes["task"].factory, "learns_classes", True)
+    sets, classes = _build_sets(recipes, config.seed, classes if learns_classes else None)
     leading = next(iter(sets.values()))
-    classes = list(leading.classes) if isinstance(getattr(leading, "classes", None), list | tuple) else None
-    if classes and isinstance(val_set := sets.get("val"), ImageSet) and val_set is not leading:
-        try:
-            val_set.use_classes(classes)
-        except UserError as error:
-            raise UserError(f"dataloader.val: {error}") from None
-    elif classes and (others := getattr(sets.get("val"), "classes", None)) and list(others) != classes[: len(others)]:
-        raise UserError("dataloader.val: its classes differ from the training set's, so its labels mean other things.")
     if classes and 0 < (outputs := recipes["model"].params.get("num_classes") or 0) < len(classes):
         raise UserError(f"model.params.num_classes is {outputs}, but the data has {len(classes)} classes.")
 
     images = leading if isinstance(leading, ImageSet) else None
-    inputs = Inputs([str(name) for name in classes] if classes else None, None if images is None else images.channels)
+    inputs = Inputs(classes, None if images is None else images.channels, version=INPUTS_VERSION)
     with building():
         task = build_task(config, inputs, pretrained=pretrained, sets=list(sets.values()))
+        if identity := resumed and _saved_identity(resumed):
+            task.resumed_from = identity
         if "val" in sets and type(task).evaluate is Task.evaluate:
             raise UserError(f"dataloader.val: {config.task.target} has no evaluate() to use it with.")
         if only_planning and type(task).sample_batch is not Task.sample_batch:
@@ -85,6 +95,51 @@ def build_task(config: Config, inputs: Inputs, *, pretrained: bool, sets: Sequen
     if not isinstance(task, Task):
         raise UserError(f"task.target: {config.task.target} is not a subclass of dstrain.tasks.Task.")
     return task
+
+
+def _build_sets(
+    recipes: dict[str, Recipe], seed: int, known: list[str] | None
+) -> tuple[dict[str, Any], list[str] | None]:
+    """The data sets, and the classes by which they all number their labels: `known`, or else the first set's."""
+    sets: dict[str, Any] = {}
+    classes = known
+    for split in (split for split in ("train", "val") if split in recipes):
+        try:
+            dataset = _build_set(recipes[split], seed)
+            if classes:
+                _number_labels(f"dataloader.{split}", dataset, classes)
+            elif not sets:
+                classes = _classes_of(dataset)
+            sets[split] = dataset
+        except UserError as error:
+            if not known or split == "val" or "val" not in recipes:
+                raise
+            log.info(f"{error} Going on without the training set.")
+    return sets, classes
+
+
+def _classes_of(dataset: Any) -> list[str] | None:
+    names = getattr(dataset, "classes", None)
+    return [str(name) for name in names] if isinstance(names, list | tuple) and names else None
+
+
+def _number_labels(key: str, dataset: Any, classes: list[str]) -> None:
+    if not (own := _classes_of(dataset)):
+        return
+    if isinstance(dataset, ImageSet):
+        try:
+            dataset.use_classes(classes)
+        except UserError as error:
+            raise UserError(f"{key}: {error}") from None
+    elif own != classes[: len(own)]:
+        raise UserError(f"{key}: its classes differ from the training set's, so its labels mean other things.")
+
+
+def _saved_identity(run: Location) -> dict[str, Any] | None:
+    for folder in checkpoints_at(run):
+        with suppress(DamagedError):  # told when the run resumes
+            return dict(read_manifest(folder).state["identity"])
+    return None
 
 
 def _adapted(key: str, adapt: Callable[[Any], Any], given: Any) -> Any:

@@ -3,17 +3,19 @@
 import logging
 from contextlib import closing
 
-from dstrain.checkpoint.weights import open_weights
+from dstrain.checkpoint.weights import Weights, open_weights
 from dstrain.config.schema import Config
 from dstrain.errors import StopRequestedError, UserError
 from dstrain.ops import ranks
+from dstrain.solver.assembly import Assembly
 from dstrain.solver.batches import evaluation_batch
 from dstrain.solver.evaluation import Evaluator
 from dstrain.solver.loaders import validation_loader
 from dstrain.solver.progress import Progress
-from dstrain.solver.restoring import load_weights
+from dstrain.solver.restoring import load_whole
 from dstrain.solver.services import SolverServices
 from dstrain.solver.setup import set_up
+from dstrain.solver.trained_run import TrainedRun
 from dstrain.solver.work import Work
 from dstrain.tasks import Phase
 
@@ -26,8 +28,16 @@ def examine(work: Work, phase: Phase | None) -> bool:
     needs_weights = not phase or phase.needs_weights
     if needs_weights and (request.load_path or folder.holds_a_run):
         weights = open_weights(request.load_path or folder.location)
-    setup = set_up(_for_inference(config), work.parts, layout, None, pretrained=False, trains=False)
+    run = weights and (TrainedRun.of(weights.origin) or (folder.holds_a_run and TrainedRun.at(folder.location)))
+    classes = run.inputs.classes if run else None
+    setup = set_up(_for_inference(config), work.parts, layout, None, pretrained=False, trains=False, classes=classes)
     assembly, batches = setup.assembly, setup.batches
+    if run:
+        run.require_same_model(config, assembly.task.model)
+    if weights:
+        if not classes:
+            _require_known_classes(config, assembly, weights)
+        weights = assembly.task.adapt_weights(weights)
     if needs_weights and not (weights := weights or assembly.task.starting_weights()):
         what = f"--phase {request.phase}" if phase else "--evaluate"
         raise UserError(f"{what} needs weights, but {folder.location} has none and no --load_path was given.")
@@ -36,7 +46,7 @@ def examine(work: Work, phase: Phase | None) -> bool:
     trainer = job.cleanup.enter_context(closing(setup.trainer()))
     assembly.task.solver = SolverServices(config, assembly, trainer, job, folder.location, folder.location)
     if weights:
-        load_weights(weights, trainer.state, whole=True)
+        load_whole(weights, trainer.state)
     work.begin()
     try:
         if phase and phase.work:
@@ -51,6 +61,18 @@ def examine(work: Work, phase: Phase | None) -> bool:
         log.info("Stopped by a signal.")
         return False
     return True
+
+
+def _require_known_classes(config: Config, assembly: Assembly, weights: Weights) -> None:
+    """Bare weights do not say what their outputs stand for. A validation set tells only if it has every class."""
+    names, outputs = assembly.inputs.classes, config.model.params.get("num_classes")
+    if not (names and assembly.task.learns_classes) or "train" in assembly.given_sets:
+        return
+    if outputs and outputs > len(names) and names != [str(number) for number in range(len(names))]:
+        raise UserError(
+            f"dataloader.val: it has {len(names)} classes and the model {outputs}, so it is not known which outputs of "
+            f"{weights.origin} they are. Give --load_path the run's folder, or dataloader.train its training set."
+        )
 
 
 def _for_inference(config: Config) -> Config:

@@ -10,16 +10,19 @@ from dstrain.checkpoint.manifest import WEIGHTS
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.config.schema import Config
 from dstrain.config.secrets import hide_secrets, leaves
+from dstrain.data.contents import CONTENTS
 from dstrain.data.images import ImageSet
 from dstrain.data.loader import fingerprint
 from dstrain.errors import UserError, name_some
 from dstrain.solver.assembly import Assembly
+from dstrain.solver.trained_run import once_ignored
 
 log = logging.getLogger(__name__)
 
 _DEFINING = ("seed", "task.target", "model.", "dataloader.train.", "dataloader.global_batch_size", "dataloader.shuffle")
 _INCIDENTAL = ("model.params.pretrained", "dataloader.train.params.cache", "dataloader.val.params.cache")
-_SCORING = ("solver.best_metric", "dataloader.val.params.", "task.params.val_", "task.params.knn")
+_TEXT_LENGTHS = {f"dataloader.{split}.params.{key}" for split in ("train", "val") for key in ("length", "min_length")}
+_SCORING = ("solver.best_metric", "solver.best_mode", "dataloader.val.params.", "task.params.val_", "task.params.knn")
 
 
 def describe_run(config: Config, assembly: Assembly) -> dict[str, Any]:
@@ -34,14 +37,17 @@ def describe_run(config: Config, assembly: Assembly) -> dict[str, Any]:
     described = {f"{subject} {name}": value for subject, values in facts.items() for name, value in values.items()}
     if isinstance(assembly.given_sets["train"], ImageSet):
         settings.pop("dataloader.train.target")  # its fingerprint tells, so a folder may be replaced by its pack
-    return dict(json.loads(json.dumps({"facts": described, "settings": settings})))
+    identity = {"facts": described, "settings": settings, "once_ignored": once_ignored(assembly.task.model)}
+    return dict(json.loads(json.dumps(identity)))
 
 
 def require_same_run(checkpoint: Checkpoint, now: dict[str, Any], shapes: dict[str, Any], accept_changes: bool) -> bool:
     """Refuse a changed model or training set. Returns whether scores from before are comparable with new ones."""
     saved = {name.removeprefix(WEIGHTS): shape for name, shape in checkpoint.shapes.items() if name.startswith(WEIGHTS)}
     then = checkpoint.manifest.state["identity"]
-    facts, settings = _changes(then["facts"], now["facts"]), _changes(then["settings"], now["settings"])
+    facts, settings = _changed_facts(then, now), _changes(then["settings"], now["settings"])
+    if "the training set's packing" in now["facts"]:  # that fact tells whether a text's rows have changed
+        settings = {key: change for key, change in settings.items() if key not in _TEXT_LENGTHS}
     fatal = [f"{name} {change}" for name, change in _changes(saved, shapes).items()]
     fatal += [f"{key} {change}" for key, change in settings.items() if key.endswith("optimizer.target")]
     defining = {key: change for key, change in facts.items() if "validation" not in key}
@@ -62,6 +68,14 @@ def require_same_run(checkpoint: Checkpoint, now: dict[str, Any], shapes: dict[s
         if key.startswith(_SCORING) and not _is_incidental(key, then["settings"], now["settings"])
     ]
     return not (rescored or any("validation" in key for key in facts))
+
+
+def _changed_facts(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """Earlier versions recorded no hash of the files' contents, and built some `hf:` models otherwise."""
+    both = then["facts"].keys() & now["facts"].keys()
+    changes = _changes(then["facts"], now["facts"])
+    changes = {key: change for key, change in changes.items() if key in both or not key.endswith(CONTENTS)}
+    return changes | ({} if "once_ignored" in then else now["once_ignored"])
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """A finished run as a plain model on one device."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from pydantic import TypeAdapter
 
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.matching import fill_module
@@ -13,15 +14,20 @@ from dstrain.checkpoint.saved_config import CONFIG, saved_settings
 from dstrain.checkpoint.weights import open_weights
 from dstrain.config.loading import finish_config, load_config
 from dstrain.config.remote import marked
-from dstrain.config.schema import Config
+from dstrain.config.schema import Component, Config
 from dstrain.config.secrets import HIDDEN
 from dstrain.config.targets import check_params
+from dstrain.data.images import ImageSet
+from dstrain.data.synthetic import AbsentPhotos
 from dstrain.errors import UserError
 from dstrain.ops import accelerate
 from dstrain.report.folder import INPUTS
 from dstrain.solver.assembly import assemble, build_task
+from dstrain.solver.trained_run import TrainedRun
 from dstrain.tasks import Task
 from dstrain.tasks.services import Inputs, Prediction
+
+_FILE_SOURCES = ("image_folder", "image_list", "webdataset", "packed")
 
 
 def open_run(run: str, load_path: str | None, trusted: bool = False) -> tuple[Config, Task, Inputs]:
@@ -36,14 +42,43 @@ def open_run(run: str, load_path: str | None, trusted: bool = False) -> tuple[Co
     else:
         raise UserError(f"{place} {f'is no run: it has no {CONFIG}' if place.exists() else 'does not exist'}.")
     weights = open_weights(Location.parse(load_path) if load_path else place)
-    if (place / INPUTS).exists():
-        inputs = TypeAdapter(Inputs).validate_json((place / INPUTS).read())
+    trained = TrainedRun.of(weights.origin) or (None if place.is_file() else TrainedRun.at(place))
+    classes = trained.inputs.classes if trained else None
+    if (place / INPUTS).exists() and (own := TrainedRun.at(place)):
+        inputs = replace(own.inputs, classes=classes or own.inputs.classes)
         task = build_task(config, inputs, pretrained=False)
     else:
-        assembly = assemble(config, pretrained=False)
-        task, inputs = assembly.task, assembly.inputs
-    fill_module(task.model, weights)
+        task, inputs = _from_data_settings(config, classes)
+    if trained:
+        trained.require_same_model(config, task.model)
+    fill_module(task.model, task.adapt_weights(weights))
     return config, task.eval(), inputs
+
+
+def _from_data_settings(config: Config, classes: list[str] | None) -> tuple[Task, Inputs]:
+    """Once the classes are known, only the settings of the data sets matter, and their files may be gone."""
+    if classes:
+        config, loader = config.model_copy(deep=True), config.dataloader
+        config.dataloader.train, config.dataloader.val = (
+            _without_files(one, classes) for one in (loader.train, loader.val)
+        )
+    assembly = assemble(config, pretrained=False, classes=classes)
+    return assembly.task, assembly.inputs
+
+
+def _without_files(given: Component | None, classes: list[str]) -> Component | None:
+    if not given or given.target not in _FILE_SOURCES:
+        return given
+    settings = {field.name: given.params[field.name] for field in fields(ImageSet) if field.name in given.params}
+    return Component(target=f"{__name__}.{_StandIn.__name__}", params=settings | {"names": classes})
+
+
+@dataclass(kw_only=True, eq=False)
+class _StandIn(AbsentPhotos):
+    names: list[str]
+
+    def __post_init__(self) -> None:
+        self.set_up(np.arange(len(self.names)), self.names)
 
 
 def _saved_config(run: Location, trusted: bool) -> Config:

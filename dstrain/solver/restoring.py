@@ -1,22 +1,28 @@
 """Filling a trainer from a checkpoint or from a file of weights."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import TypeAdapter
+from torch import Tensor
 
+from dstrain.checkpoint.heads import Shapes, head_tensors
 from dstrain.checkpoint.manifest import EMA, MODEL, WEIGHTS, DamagedError
-from dstrain.checkpoint.matching import match_weights
+from dstrain.checkpoint.matching import Match, match_weights
 from dstrain.checkpoint.reader import Checkpoint
+from dstrain.checkpoint.resampling import resampled
 from dstrain.checkpoint.saver import Slot
 from dstrain.checkpoint.shelf import Shelf
 from dstrain.checkpoint.weights import Weights
 from dstrain.engine.state import State
-from dstrain.errors import RunError, UserError, name_some
+from dstrain.errors import RunError, UserError, name_some, suggest
 from dstrain.ops import ranks
+from dstrain.solver.groups import matches
 from dstrain.solver.identity import require_same_run
 from dstrain.solver.progress import Progress
+from dstrain.solver.trained_run import TrainedRun
 from dstrain.solver.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -81,20 +87,91 @@ def _restore(checkpoint: Checkpoint, state: State) -> str | None:
     return damage[0] if damage else None
 
 
-def load_weights(weights: Weights, state: State, *, whole: bool, any_share: bool = False) -> set[str]:
-    """Load what fits the model, and return its names. If it must be `whole`, nothing may be lacking."""
+def load_whole(weights: Weights, state: State) -> None:
+    """Load every tensor of the model, as evaluation needs."""
+    match = _match(weights, state)
+    match.require_whole(weights, state.task.get_submodule("model"))
+    _load(weights, match, state)
 
-    def of_model(names: dict[str, Any]) -> dict[str, Any]:
-        return {name.removeprefix(MODEL): value for name, value in names.items() if name.startswith(MODEL)}
 
-    aliases = {alias: name.removeprefix(MODEL) for alias, name in of_model(state.aliases).items()}
-    expected = {} if any_share else of_model(dict(state.task.named_parameters()))
-    match = match_weights(weights, of_model(state.shapes), expected, aliases)
-    if whole:
-        match.require_whole(weights)
+def start_afresh(trainer: Trainer, given: Weights | None, *, whole: bool = False, fresh: Sequence[str] = ()) -> None:
+    """A new run takes the task's starting weights, and over them those of --load_path.
+
+    Besides the head, only tensors that match a pattern of `fresh` may be absent from the latter.
+    """
+    task, state = trainer.task, trainer.state
+    if given and whole:
+        load_whole(task.adapt_weights(given), state)
+        return
+    if fresh and not given:
+        raise UserError("fresh_weights: names what is not to be read from load_path, but there is no load_path.")
+    own = task.starting_weights()
+    loaded = _load(own, _match(own, state, expected=()), state) if own else set()
+    if given:
+        loaded |= _load_for_training(task.adapt_weights(given), state, loaded, fresh)
+    if lacking := [name for name in (name.removeprefix(MODEL) for name in trainer.unset) if name not in loaded]:
+        raise UserError(f"model: the pretrained weights have no {name_some(lacking)} of the right shape.")
+
+
+def _load_for_training(weights: Weights, state: State, pretrained: set[str], fresh: Sequence[str]) -> set[str]:
+    model, shapes = state.task.get_submodule("model"), _of_model(state.shapes)
+    for pattern in fresh:
+        if not any(matches(name, [pattern]) for name in shapes):
+            raise UserError(f"fresh_weights: '{pattern}' matches no tensor of the model. {suggest(pattern, shapes)}")
+    spared = {name for name in shapes if matches(name, fresh)}
+    match = _match(weights, state, expected=dict(model.named_parameters()).keys() - spared)
+    offered = match.sources | match.reshaped
+    run = TrainedRun.of(weights.origin)
+    size = run.inputs.preprocessing.size if run and run.inputs.preprocessing else None
+    fitted = resampled(model, shapes, weights, {name: offered[name] for name in offered.keys() - spared}, size)
+    match = replace(
+        match,
+        sources={name: offered[name] for name in [*match.sources, *fitted] if name not in spared},
+        reshaped={name: source for name, source in match.reshaped.items() if name not in fitted},
+    )
+    allowed = spared | head_tensors(model, shapes, {name: weights.shapes[source] for name, source in offered.items()})
+    allowed |= {name for name, buffer in model.named_buffers() if not buffer.is_floating_point()}  # such as indices
+    if not match.unused:  # or the file may hold those very tensors under other names
+        allowed |= pretrained.intersection(match.missing)
+    if lost := [name for name in match.unfit if name not in allowed]:
+        raise UserError(_refusal(weights, match, lost, shapes) + match.hint(model))
+    loaded = _load(weights, match, state, fitted)
+    if fitted:
+        log.info(f"  {len(fitted)} of them resampled to this model's sizes: {name_some(list(fitted))}")
+    return loaded
+
+
+def _refusal(weights: Weights, match: Match, lost: list[str], shapes: Shapes) -> str:
+    def cause(name: str) -> str:
+        if name not in match.reshaped:
+            return f"{name} is not in the file"
+        return f"{name} is {list(weights.shapes[match.reshaped[name]])} in the file, and {list(shapes[name])} here"
+
+    lines = [f"{weights.origin} does not fit the model, and {len(lost)} tensors outside its head would start fresh:"]
+    lines += map(cause, lost[:4])
+    lines += [f"The file has {name_some(match.unused)}, which the model has not."] * bool(match.unused)
+    return "\n  ".join(lines) + f"\nChange the model, or name them in the config, as in fresh_weights: [{lost[0]}]."
+
+
+def _of_model(names: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(MODEL): value for name, value in names.items() if name.startswith(MODEL)}
+
+
+def _match(weights: Weights, state: State, expected: Collection[str] | None = None) -> Match:
+    """The file must hold a fair share of the `expected` parameters, by default of all."""
+    aliases = {alias: name.removeprefix(MODEL) for alias, name in _of_model(state.aliases).items()}
+    expected = _of_model(dict(state.task.named_parameters())) if expected is None else expected
+    return match_weights(weights, _of_model(state.shapes), expected, aliases)
+
+
+def _load(weights: Weights, match: Match, state: State, fitted: dict[str, Tensor] | None = None) -> set[str]:
+    """Returns the names that were loaded. Those in `fitted` take their values from there."""
 
     def fill(slot: Slot) -> None:
-        if source := match.sources.get(slot.name.removeprefix(WEIGHTS + MODEL)):
+        name = slot.name.removeprefix(WEIGHTS + MODEL)
+        if fitted and name in fitted:
+            slot.values.copy_(fitted[name].view(-1)[slot.start : slot.start + len(slot.values)])
+        elif source := match.sources.get(name):
             weights.read_into(source, slot.start, slot.values)
 
     try:
@@ -102,13 +179,4 @@ def load_weights(weights: Weights, state: State, *, whole: bool, any_share: bool
     except DamagedError as error:
         raise UserError(f"{weights.origin} is damaged: {error}.") from None
     log.info(match.describe(weights))
-    return {MODEL + name for name in match.sources}
-
-
-def start_afresh(trainer: Trainer, given: Weights | None, *, whole: bool = False) -> None:
-    """A new run takes the task's starting weights, and over them those of --load_path."""
-    own = None if whole else trainer.task.starting_weights()
-    loaded = load_weights(own, trainer.state, whole=False, any_share=True) if own else set()
-    loaded |= load_weights(given, trainer.state, whole=whole) if given else set()
-    if lacking := [name.removeprefix(MODEL) for name in trainer.unset if name not in loaded]:
-        raise UserError(f"model: the pretrained weights have no {name_some(lacking)} of the right shape.")
+    return set(match.sources)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -53,10 +54,11 @@ def set_up(
     resumed: Location | None,
     pretrained: bool,
     trains: bool = True,
+    classes: list[str] | None = None,
 ) -> Setup:
-    """With `deepspeed: auto`, `layout` becomes the one that is chosen."""
+    """With `deepspeed: auto`, `layout` becomes the one that is chosen. `classes` are those of trained weights."""
     limit = config.solver.memory_limit
-    assembly = _assemble_sharded(config, layout, pretrained)
+    assembly = _assemble_sharded(config, layout, pretrained=pretrained, resumed=resumed, classes=classes)
     frozen_norms = prepare(assembly.task, parts)
     for split, dataset in assembly.given_sets.items():
         # Under a limit on the process, a cache would grow into the memory that the plan gives away.
@@ -85,13 +87,13 @@ def _is_read_again(split: str, config: Config, assembly: Assembly) -> bool:
     return total > epoch if split == "train" else bool(config.solver.ema) or total > config.solver.eval_interval(epoch)
 
 
-def _assemble_sharded(config: Config, layout: Layout, pretrained: bool) -> Assembly:
+def _assemble_sharded(config: Config, layout: Layout, **options: Any) -> Assembly:
     """Before the stage is chosen, a model is sharded only once it is too large to be held whole."""
     hardware, hollowed = this_hardware(layout.device, config.solver.memory_limit), list[Tensor]()
     whole = 0 if layout.stage == 3 else min(hardware.host_memory, hardware.memory) // 4
     if layout.stage == 3 and not hardware.on_gpu:
         keep_freed_memory(False)
-    assembly = assemble(config, pretrained=pretrained, building=partial(sharded_build, whole, hollowed))
+    assembly = assemble(config, building=partial(sharded_build, whole, hollowed), **options)
     own = set(assembly.task.parameters())
     for parameter in hollowed:
         if parameter not in own:  # such as a teacher that is kept in a list, out of the checkpoints

@@ -189,7 +189,7 @@ def _put_on_device(task: Task, layout: Layout) -> None:
 
 def _adapt(task: Task, solver: Solver, layout: Layout) -> None:
     half_weights = layout.precision.half_weights
-    adapt_batch_norms(task, synchronise=solver.sync_bn, half_weights=half_weights)
+    adapt_batch_norms(task, synchronise=solver.sync_bn or task.sync_bn, half_weights=half_weights)
     if half_weights:
         task.model.register_forward_pre_hook(partial(_cast_inputs, layout.precision.dtype))
     if solver.activation_checkpointing == "full":

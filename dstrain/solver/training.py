@@ -52,7 +52,7 @@ def train(work: Work, phase: Phase) -> bool:
         for name, schedule in schedules.items():
             schedule.state = resumed.schedules[name]
     else:
-        start_afresh(trainer, weights, whole=phase.trains)
+        start_afresh(trainer, weights, whole=phase.trains, fresh=config.fresh_weights)
     del weights  # it keeps its file mapped
     assembly.task.solver = SolverServices(config, assembly, trainer, job, request.folder, folder.location)
     assembly.task.before_training()

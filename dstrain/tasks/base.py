@@ -60,6 +60,10 @@ class Task(nn.Module):
     best_metric = "loss"
     sample_group = 1
     """A micro-batch holds a multiple of this many samples."""
+    learns_classes = True
+    """Whether the model's outputs stand for the training set's classes, so that evaluation must number them alike."""
+    sync_bn = False
+    """Whether the method itself needs BatchNorm over all ranks, whatever `solver.sync_bn` says."""
     phases: ClassVar[dict[str, Phase]] = {}
     solver: Services
     """There from the first hook on, but not in `loss`, `passes`, `counts` or `predict`."""

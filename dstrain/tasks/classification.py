@@ -50,6 +50,9 @@ class Classification(Task):
             raise UserError("classification needs labelled images, such as an image_folder.")
         return dataset
 
+    def validation_data(self, dataset: Any) -> Any:
+        return Classification.training_data(self, dataset)
+
     def loss(self, batch: Batch, step: Step) -> Loss:
         return Loss(self.label_loss(self.model, batch, step)[0])
 
@@ -112,7 +115,10 @@ def unpack(batch: Batch) -> tuple[Tensor, Tensor]:
         raise UserError("dataloader: classification needs a data set of (tensor, label) pairs.")
     if batch[1].numel() != len(batch[0]):
         raise UserError(f"dataloader: a label should be one class number, but has shape {list(batch[1].shape[1:])}.")
-    return batch[0], batch[1].flatten().long()
+    labels = batch[1].flatten()
+    if labels.is_floating_point() and len(wrong := labels[labels.frac() != 0]):
+        raise UserError(f"dataloader: a label should be a class's number, but the data has {float(wrong[0]):g}.")
+    return batch[0], labels.long()
 
 
 def partners(batch: Tensor) -> Tensor:

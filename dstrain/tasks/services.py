@@ -75,6 +75,8 @@ class Inputs:
     classes: list[str] | None = None
     channels: int | None = None
     preprocessing: Preprocessing | None = None
+    version: int = 1
+    """Of how a config becomes a model. In version 1, some params of `hf:` models had no effect."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ PREVIEWED = 8
 
 
 class Inpainting(Task):
+    learns_classes = False
+
     def __init__(self, model: nn.Module, patch: int, masking: Masking, val_masks: Masks | None) -> None:
         super().__init__(model)
         self.patch, self.masking = patch, masking
@@ -27,5 +29,8 @@ class Inpainting(Task):
     def validation_data(self, dataset: Any) -> MaskedImages:
         return MaskedImages(dataset, Masking(self.val_masks, fixed=True), self.patch, self.require_fit)
 
-    def higher_is_better(self, metric: str) -> bool:
-        return any(word in metric for word in ("psnr", "ssim", "accuracy", "diversity"))
+    def higher_is_better(self, metric: str) -> Any:
+        words = set(metric.split("_"))
+        if words & {"psnr", "ssim", "accuracy", "diversity"}:
+            return True
+        return False if words & {"mae", "fid", "lpips"} else super().higher_is_better(metric)

@@ -65,8 +65,9 @@ class Registration(Task):
         means = super().summarise(sums)
         return derived_metrics(means) | means
 
-    def higher_is_better(self, metric: str) -> bool:
-        return False
+    def higher_is_better(self, metric: str) -> Any:
+        is_error = metric == "score" or metric.startswith(("R_", "t_", "Err_"))
+        return False if is_error else super().higher_is_better(metric)
 
     def predict(self, request: Prediction, refine: bool = True) -> Iterator[str]:
         """One JSON line with the transform, which is also written to a file beside a picture."""

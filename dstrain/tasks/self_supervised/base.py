@@ -32,6 +32,7 @@ class Pretraining(Task):
 
     best_metric = "knn_top1"
     phases: ClassVar[dict[str, Phase]] = {"extract": Phase(extract)}
+    learns_classes = False
     views = 1
     trained = ("model", "neck", "head")
 

@@ -56,6 +56,11 @@ def sweep_features(
     if lost := len(views) - own_run(filled)[1]:
         if lost == len(views):
             raise UserError(f"dataloader: no sample can be read. The first is {views.name(0)}.")
+        share = solver.config.dataloader.max_unreadable_share
+        if lost > share * len(views):
+            raise UserError(
+                f"dataloader: {lost} of {len(views)} samples are unreadable, more than max_unreadable_share ({share})."
+            )
         log.warning(f"{lost} of {len(views)} samples are unreadable, and have no features.")
     return Features(*(column[:filled] for column in table))
 

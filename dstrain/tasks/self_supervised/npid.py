@@ -14,6 +14,7 @@ from dstrain.tasks.self_supervised.necks import projection
 
 
 class Npid(Pretraining):
+    sync_bn = True
     bank: Tensor
 
     def __init__(

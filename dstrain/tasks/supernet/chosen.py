@@ -62,7 +62,10 @@ class Chosen:
                 f"to smallest, middle, largest or one such as '{example}'."
             )
         if (read_record(file) or {}).get("weights") != digest_of(self.state):
-            log.warning("The best subnet was chosen with other weights. --phase sample_accuracy would choose anew.")
+            raise UserError(
+                f"{file} was chosen with other weights. Run --phase sample_accuracy to choose anew, or set "
+                f"task.params.subnet to '{name_of(best, self.supernet.space)}' to take it all the same."
+            )
         return best
 
     def evaluate(self) -> None:
@@ -110,8 +113,10 @@ class Chosen:
         if not record or record["subnet"] != name_of(self.design, self.supernet.space):
             return None
         if record["weights"] != digest_of(self.state) or not exists(folder / WEIGHTS):
-            log.warning(f"{folder} is unfinished or began from other weights, so it is not used.")
-            return None
+            raise UserError(
+                f"{folder} is unfinished or began from other weights. Finish or remove it, or set "
+                "task.params.export.finetuned to false to export the supernet's own weights."
+            )
         log.info(f"Taking the fine-tuned weights of {folder}")
         net = self.supernet
         fill_module(tuned := Supernet(net.space, net.block, net.channels, net.classes), open_weights(folder / WEIGHTS))
@@ -127,5 +132,5 @@ class Chosen:
         }
         config.model = Component(target="subnet", params={"block": net.block} | asdict(self.design) | sizes)
         config.task = Task(params={key: v for key, v in config.task.params.items() if key in _CLASSIFICATION_PARAMS})
-        config.load_path, config.solver.best_metric = str(folder), None
+        config.load_path, config.fresh_weights, config.solver.best_metric = str(folder), [], None
         return config

@@ -1,0 +1,40 @@
+"""Which tensors belong to a model's head, the only part that may start fresh when weights are loaded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+_USUAL_NAMES = ("head", "heads", "fc", "classifier", "linear_probe")
+_OUTPUT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def head_tensors(model: nn.Module, shapes: Shapes, stored: Shapes) -> set[str]:
+    """Of the model's `shapes`. `stored` has the file's shapes under the model's names."""
+    modules = dict(model.named_modules())
+    layers = [name for name, module in modules.items() if isinstance(module, _OUTPUT_LAYERS)]
+    heads = _declared(model, modules)
+    if not heads:
+        heads = [name for name in _USUAL_NAMES if name in modules]
+        # A layer of which only the number of outputs has changed feeds no other, or that one would not fit either.
+        heads += [name for name in layers if _only_outputs_differ(f"{name}.weight", shapes, stored)]
+    if not heads:
+        last = [name for name, module in modules.items() if list(module.parameters(recurse=False))][-1:]
+        heads = [name for name in last if isinstance(modules[name], nn.Linear)]
+    return {name for name in shapes if any(name.startswith(f"{head}.") for head in heads)}
+
+
+def _declared(model: Any, modules: dict[str, nn.Module]) -> list[str]:
+    """As timm's models and dstrain's own declare theirs."""
+    names = (getattr(model, "pretrained_cfg", None) or {}).get("classifier") or []
+    names = [names] if isinstance(names, str) else list(names)
+    found = model.get_classifier() if hasattr(model, "get_classifier") else ()
+    names += [name for name, module in modules.items() if module in (found if isinstance(found, tuple) else [found])]
+    return [name for name in [*names, "linear_probe"] if name in modules]
+
+
+def _only_outputs_differ(name: str, shapes: Shapes, stored: Shapes) -> bool:
+    own, theirs = shapes.get(name), stored.get(name)
+    return bool(own and theirs and own != theirs and own[1:] == theirs[1:])
