@@ -1,5 +1,8 @@
 import copy
 import pickle
+import time
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -8,18 +11,21 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from dstrain.models.replknet import RepLKNet
 from dstrain.ops import accelerate_depthwise, depthwise_conv2d
-from dstrain.ops.depthwise import direct, function, problem, spectral, strips, toeplitz
-from dstrain.ops.depthwise.choice import Choice, choose
-from dstrain.ops.depthwise.problem import Problem
+from dstrain.ops.depthwise import choice, direct, function, measuring, planar, problem, spectral, strips, toeplitz
+from dstrain.ops.depthwise.choice import choose
+from dstrain.ops.depthwise.problem import Choice, Problem
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 CHOICES = {
     "direct": Choice(direct, direct),
+    "planar": Choice(planar, planar),
     "strips": Choice(direct, strips),
     "spectral": Choice(spectral, spectral),
     "toeplitz": Choice(toeplitz, toeplitz),
@@ -127,10 +133,88 @@ def test_the_arithmetic_meant_for_tensor_cores_is_accurate(method, dtype):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_large_kernels_get_a_fast_method_and_tiny_work_stays_direct(device):
+def test_without_timing_large_kernels_get_a_fast_method_and_tiny_work_stays_direct(device, monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     assert choose(Problem(64, 128, 56, 56, 31, 31, torch.float32, device)) == (spectral, spectral)
     assert direct not in choose(Problem(64, 512, 14, 14, 27, 27, torch.bfloat16, device))
     assert choose(Problem(1, 4, 9, 9, 9, 9, torch.float32, device)) == (direct, direct)
+
+
+def test_the_fastest_method_of_each_pass_is_measured_once_for_each_device(monkeypatch, tmp_path):
+    now, calls = [0.0], []
+
+    def method(*seconds):
+        def work(took, *_):
+            calls.append(took)
+            if took is None:
+                raise torch.OutOfMemoryError
+            now[0] += took
+
+        return SimpleNamespace(convolve=partial(work, seconds[0]), weight_gradient=partial(work, seconds[1]))
+
+    methods = {"spectral": method(2, 2), "toeplitz": method(1, 9), "planar": method(0, 0), "direct": method(3, 1)}
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(measuring, "METHODS", methods)
+    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    small, expected = Problem(2, 4, 9, 9, 9, 9, torch.float32, "cpu"), (methods["toeplitz"], methods["direct"])
+
+    def is_timed(device, expected):
+        monkeypatch.setattr(measuring, "_setting", lambda: device)
+        calls.clear()
+        assert measuring.measured(small) == expected
+        return bool(calls)
+
+    assert [is_timed(device, expected) for device in "aaba"] == [True, False, True, False]
+    for file in tmp_path.glob("dstrain/depthwise/*"):
+        file.write_text("toeplitz")
+    assert is_timed("a", expected)
+    methods["toeplitz"] = method(None, None)
+    assert all(is_timed("c", (methods["spectral"], methods["direct"])) for _ in range(2))
+
+
+def test_the_real_methods_can_be_timed_without_drawing_random_numbers(monkeypatch):
+    monkeypatch.setattr(measuring, "_setting", time.time_ns)
+    state = torch.get_rng_state()
+    assert set(measuring.measured(Problem(2, 4, 9, 7, 9, 5, torch.bfloat16, "cpu", True))) <= {
+        *measuring.METHODS.values()
+    }
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_nothing_is_timed_on_fake_tensors_or_in_a_capture(monkeypatch):
+    monkeypatch.setattr(choice, "measured", pytest.fail)
+    with FakeTensorMode():
+        y = depthwise_conv2d(torch.empty(2, 8, 20, 20, device="cuda"), torch.empty(8, 1, 13, 13, device="cuda"))
+    assert y.is_cuda and y.shape == (2, 8, 20, 20)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert choose(Problem(2, 8, 20, 21, 13, 13, torch.float32, "cuda")) == (spectral, spectral)
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_timed_once_even_within_compiled_cuda_graphs(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(choice, "_measured", {})
+    compiled = torch.compile(lambda x, weight: depthwise_conv2d(x * 2, weight) / 2, mode="reduce-overhead")
+    for _ in range(4):
+        assert_matches_conv2d(compiled, *draw((4, 16, 22, 22), (21, 21), "cuda"))
+    assert len(choice._measured) == len(list(tmp_path.glob("dstrain/depthwise/*"))) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_replknets_blocks_compile_without_a_break(device, dtype):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    eager = RepLKNet(widths=[8], depths=[2], kernels=[13], num_classes=3).to(device, dtype)
+    compiled, x = copy.deepcopy(eager), torch.randn(4, 3, 48, 48, device=device, dtype=dtype)
+    for block in compiled.stages[0].blocks:
+        block.forward = torch.compile(block.forward, fullgraph=True, backend="aot_eager")
+
+    def results(model):
+        y = model(x)
+        return y, torch.cat([each.flatten() for each in torch.autograd.grad(y.square().sum(), [*model.parameters()])])
+
+    assert_near(results(compiled), [each.double() for each in results(eager)], 10 * TOLERANCE[dtype])
 
 
 @pytest.mark.usefixtures("every_method")

@@ -1,7 +1,8 @@
 """Depth-wise convolution with large kernels.
 
-`direct`, `strips`, `spectral` and `toeplitz` are exact methods, `choice` picks one from the shape, `function` ties them
-into autograd, and `layer` puts the result into models. `strided` mends one slow pass of strided layers.
+`direct`, `planar`, `strips`, `spectral` and `toeplitz` are exact methods. `choice` picks one, on a GPU by `measuring`.
+`function` ties them into autograd, and `layer` puts the result into models. `strided` mends one slow pass of strided
+layers.
 """
 
 from dstrain.ops.depthwise.function import depthwise_conv2d

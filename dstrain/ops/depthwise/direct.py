@@ -47,6 +47,6 @@ def convolve_work(problem: Problem) -> Work:
 
 def weight_gradient_work(problem: Problem) -> Work:
     tuned = problem.kernel_width <= WIDEST_WEIGHT_GRADIENT and problem.kernel_height <= problem.height
-    if tuned or problem.device != "cpu":
+    if tuned:
         return convolve_work(problem)
     return Work(calls=problem.batch * problem.channels / 30, taps=GENERAL_KERNEL_SLOWDOWN * problem.taps)

@@ -18,6 +18,9 @@ from dstrain.ops.depthwise.problem import Problem, empty_output, is_channels_las
 from dstrain.ops.rerouting import needs_stock_operators
 from dstrain.ops.tensors import product_type
 
+# A first call times the methods and caches their matrices. Those must not lie in the memory of a compiled CUDA graph.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
 
 def depthwise_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`conv2d(x, weight, bias, padding="same", groups=channels)`, by the fastest exact method for the shape.
@@ -31,7 +34,7 @@ def depthwise_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     if x.dim() == 3:
         return depthwise_conv2d(x[None], weight, bias)[0]
     cast = x.to(product_type(x))
-    if not torch.compiler.is_compiling() and _stock_is_best(cast, weight):
+    if x.is_cpu and not torch.compiler.is_compiling() and _stock_is_best(cast, weight):
         return direct.conv2d(cast, weight.to(cast.dtype), None if bias is None else bias.to(cast.dtype))
     y = _convolve(cast, weight)
     return y if bias is None else y + bias.to(y.dtype)[:, None, None]
@@ -59,18 +62,18 @@ def _stock_is_best(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-@torch.library.custom_op("dstrain::depthwise_conv2d", mutates_args=())
+@torch.library.custom_op("dstrain::depthwise_conv2d", mutates_args=(), tags=_TAGS)
 def _convolve(x: Tensor, weight: Tensor) -> Tensor:
     problem = Problem.of(x, *weight.shape[2:])
     reaching = _fit_kernel(weight, problem.kernel_height, problem.kernel_width)
-    with torch.autocast(problem.device, enabled=False):
+    with torch.autocast(problem.device, enabled=False), torch.cuda.device_of(x):
         return choose(problem).convolve.convolve(x, reaching, problem)
 
 
-@torch.library.custom_op("dstrain::depthwise_conv2d_weight_gradient", mutates_args=())
+@torch.library.custom_op("dstrain::depthwise_conv2d_weight_gradient", mutates_args=(), tags=_TAGS)
 def _weight_gradient(x: Tensor, grad: Tensor, kernel_height: int, kernel_width: int) -> Tensor:
     problem = Problem.of(x, kernel_height, kernel_width)
-    with torch.autocast(problem.device, enabled=False):
+    with torch.autocast(problem.device, enabled=False), torch.cuda.device_of(x):
         reaching = choose(problem).weight_gradient.weight_gradient(x, grad, problem)
     return _empty_weight_gradient(x, grad, kernel_height, kernel_width).copy_(
         _fit_kernel(reaching, kernel_height, kernel_width)

@@ -1,5 +1,6 @@
 """What the methods are told about a convolution, and what they answer about its cost."""
 
+from types import ModuleType
 from typing import NamedTuple, Self
 
 import torch
@@ -20,13 +21,14 @@ class Problem(NamedTuple):
     kernel_width: int
     dtype: torch.dtype
     device: str
+    channels_last: bool = False
 
     @classmethod
     def of(cls, x: Tensor, kernel_height: int, kernel_width: int) -> Self:
         """Counts only the taps that can reach the map: the others meet nothing but padding."""
         batch, channels, height, width = x.shape
         reach = min(kernel_height, 2 * height - 1), min(kernel_width, 2 * width - 1)
-        return cls(batch, channels, height, width, *reach, x.dtype, x.device.type)
+        return cls(batch, channels, height, width, *reach, x.dtype, x.device.type, is_channels_last(x))
 
     @property
     def pixels(self) -> int:
@@ -53,6 +55,11 @@ class Problem(NamedTuple):
         """Cuts `count` samples or channels into runs of a size that suits the device."""
         step = max(1, PIECE_ELEMENTS[self.device] // elements_each)
         return [slice(start, start + step) for start in range(0, count, step)]
+
+
+class Choice(NamedTuple):
+    convolve: ModuleType  # for the output and for the input's gradient
+    weight_gradient: ModuleType
 
 
 class Work(NamedTuple):
