@@ -25,7 +25,7 @@ WIDTH = 4096
 
 
 class Wide(nn.Sequential):
-    def __init__(self, layers: int = 18) -> None:
+    def __init__(self, layers: int) -> None:
         super().__init__(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
 
 
@@ -52,8 +52,7 @@ def timed(name: str, work: Callable[..., Any]) -> Callable[..., Any]:
 def dstrain_side(arguments: list[str]) -> None:
     """The real command, with a clock around the two calls."""
     from dstrain.cli.train import main
-    from dstrain.solver import keeper
-    from dstrain.solver import run as one_run
+    from dstrain.solver import keeper, training
 
     save = timed("save", keeper.Keeper.save)
 
@@ -64,18 +63,18 @@ def dstrain_side(arguments: list[str]) -> None:
             timed("background", self.saver.finish)()
 
     keeper.Keeper.save = save_and_finish  # type: ignore[method-assign]
-    one_run.resume = timed("load", one_run.resume)
+    training.resume = timed("load", training.resume)
     main(arguments)
 
 
-def deepspeed_side(folder: str, stage: int, loading: bool) -> None:
+def deepspeed_side(folder: str, stage: int, layers: int, loading: bool) -> None:
     import deepspeed
 
     from dstrain.engine.start import start_ranks
     from dstrain.job.watchdog import exit_now
 
     start_ranks()
-    model = Wide()
+    model = Wide(layers)
     settings = {"train_batch_size": 4, "zero_optimization": {"stage": stage, "reduce_bucket_size": 50_000_000}}
     engine = deepspeed.initialize(
         model=model, optimizer=torch.optim.AdamW(model.parameters(), fused=True), config=settings
@@ -89,13 +88,13 @@ def deepspeed_side(folder: str, stage: int, loading: bool) -> None:
     exit_now(0)
 
 
-def launches(side: str, folder: Path, stage: int) -> list[list[str]]:
+def launches(side: str, folder: Path, stage: int, layers: int) -> list[list[str]]:
     """One that saves, and one that starts afresh and loads."""
     if side == "deepspeed":
-        tails = [[folder / "run", stage, mode] for mode in ("save", "load")]
+        tails = [[folder / "run", stage, layers, mode] for mode in ("save", "load")]
     else:
         config = {
-            "model": {"target": "__main__.Wide"},
+            "model": {"target": "__main__.Wide", "params": {"layers": layers}},
             "dataloader": {"train": {"target": "__main__.Vectors"}, "global_batch_size": 4},
             "solver": {"max_iterations": SAVES, "save_iterations": 1, "precision": "fp32"},
             "deepspeed": f"zero{stage}",
@@ -108,13 +107,14 @@ def launches(side: str, folder: Path, stage: int) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stage", type=int, default=2)
+    parser.add_argument("--layers", type=int, default=18, help="of 17M parameters each")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--folder", help="where to write about 15 GB (default: the temporary folder)")
     options = parser.parse_args()
     seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         for side in ["dstrain", "deepspeed"] * options.rounds:
-            for command in launches(side, Path(scratch), options.stage):
+            for command in launches(side, Path(scratch), options.stage, options.layers):
                 for line in run(command).splitlines():
                     if line.startswith("TIMED"):
                         name, value = json.loads(line.removeprefix("TIMED"))
@@ -136,4 +136,4 @@ if __name__ == "__main__":
     elif sys.argv[2] == "dstrain":
         dstrain_side(sys.argv[3:])
     else:
-        deepspeed_side(sys.argv[3], int(sys.argv[4]), sys.argv[5] == "load")
+        deepspeed_side(sys.argv[3], int(sys.argv[4]), int(sys.argv[5]), sys.argv[6] == "load")

@@ -21,7 +21,7 @@ def deepspeed_command(ranks: int, *arguments: object, script: Path = ROOT / "dst
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launcher = [Path(sys.executable).with_name("deepspeed"), "--quiet", "--num_accelerators", ranks]
+    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--quiet", "--num_accelerators", ranks]
     return [str(word) for word in [*launcher, "--master_port", port, script, *arguments]]
 
 
@@ -43,6 +43,16 @@ def seconds_to_first_update(*arguments: object) -> float:
     if process.returncode:
         sys.exit(f"{' '.join(command)} ended with status {process.returncode}.")
     return moments[0] - began
+
+
+def print_step(step: int, interval: int) -> None:
+    """A peer's line for every `interval` updates. Like dstrain's, it follows the update's end on the device."""
+    import torch
+
+    if step % interval == 0:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        print(f"step {step}/", flush=True)
 
 
 def machine() -> str:

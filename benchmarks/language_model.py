@@ -4,7 +4,7 @@ Every contender has its own process, and they take turns. All fine-tune the same
 where the hardware has it. The Trainer takes `--batch` records per update, and dstrain as many tokens on average. A
 useful token is a record's input, so neither padding nor its last token. Peak memory includes the final save.
 
-The cases `mfu` and `offload` need a GPU with 80 GB, and have no peer.
+The case `offload` needs a GPU with 80 GB, and has no peer.
 """
 
 import argparse
@@ -149,30 +149,27 @@ def compare(case: str, options: argparse.Namespace, folder: Path) -> None:
         print(f"  {name:10} {rate:9,.0f} tokens/s  {peak / 2**30:5.2f} GiB  dstrain is {ratio:.2f}×", flush=True)
 
 
-def train_large(case: str, folder: Path) -> None:
-    """Each row is one document, so all attention that is counted is computed."""
-    (file := folder / "long.txt").write_text(" ".join(topics.values()) * 12)
+def train_offloaded(folder: Path) -> None:
+    """5.4 billion parameters, whose 87 GB of training state exceed the card."""
+    (file := folder / "long.txt").write_text(" ".join(topics.values()))
     source = {"files": str(file), "length": 2048, "cache_dir": str(folder)}
-    config: dict[str, Any] = {
+    solver = {"max_iterations": WARMUP + 1, "compile": False, "activation_checkpointing": "full"}
+    config = {
         "base": str(ROOT / "model_configs/lm/llama_1b_pretrain.yaml"),
         "task": {"params": {"tokenizer": "bytes"}},
-        "dataloader": {"train": {"params": source}, "val": None, "global_batch_size": 128, "micro_batch_size": 8},
-        "solver": {"max_iterations": WARMUP + 8, "scheduler": {"params": {"warmup_iterations": 1}}},
-        "deepspeed": "zero0",
+        "model": {"params": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 23}},
+        "dataloader": {"train": {"params": source}, "val": None, "global_batch_size": 4, "micro_batch_size": 4},
+        "solver": solver | {"scheduler": {"params": {"warmup_iterations": 1}}},
+        "deepspeed": "zero3_offload",
     }
-    if case == "offload":  # 5.4 billion parameters, whose 87 GB of training state exceed the card
-        config["model"] = {"params": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 23}}
-        config["dataloader"] |= {"global_batch_size": 4, "micro_batch_size": 4}
-        config["solver"] |= {"max_iterations": WARMUP + 1, "compile": False, "activation_checkpointing": "full"}
-        config["deepspeed"] = "zero3_offload"
     rate, peak, rows = run_dstrain(config)
     mfu = f"MFU {statistics.median(row['mfu'] for row in rows):.1%}" if "mfu" in rows[0] else "MFU unknown"
-    print(f"\n{case}: {rate:,.0f} tokens/s  {peak / 2**30:.1f} GiB  {mfu}", flush=True)
+    print(f"\noffload: {rate:,.0f} tokens/s  {peak / 2**30:.1f} GiB  {mfu}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=[*MODELS, "mfu", "offload"], default=["text"])
+    parser.add_argument("--cases", nargs="+", choices=[*MODELS, "offload"], default=["text"])
     parser.add_argument("--against", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3 if ON_GPU else 1)
     parser.add_argument("--updates", type=int, default=25 if ON_GPU else 5, help="that are timed")
@@ -185,14 +182,14 @@ def main() -> None:
         run_trainer(*json.loads(options.as_trainer))
         return
     if not ON_GPU and set(options.cases) - MODELS.keys():
-        parser.error("mfu and offload need a GPU.")
+        parser.error("offload needs a GPU.")
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
         for case in options.cases:
             if case in MODELS:
                 compare(case, options, Path(folder))
             else:
-                train_large(case, Path(folder))
+                train_offloaded(Path(folder))
 
 
 if __name__ == "__main__":

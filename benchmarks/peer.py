@@ -8,7 +8,6 @@ import json
 import math
 import os
 import time
-import types
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
 from pathlib import Path
@@ -18,6 +17,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import yaml
+from harness import print_step
 from timm.data import create_dataset, create_loader, resolve_data_config
 from torch import nn
 
@@ -26,13 +26,14 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class Peer:
-    def __init__(self, config: dict[str, Any], tuned: bool, compiled: bool, workers: int) -> None:
-        self.config, self.tuned, self.workers, self.solver = config, tuned, workers, config["solver"]
+    def __init__(self, config: dict[str, Any], options: argparse.Namespace) -> None:
+        self.config, self.solver, self.progress = config, config["solver"], options.progress
+        tuned, self.tuned, self.workers, self.planar = options.tuned, options.tuned, options.workers, options.planar
         self.batch_size = config["dataloader"]["global_batch_size"]
         self.source = config["dataloader"]["train"]
         has_bf16 = DEVICE.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
         self.bf16 = tuned and has_bf16
-        self.layout = torch.channels_last if tuned else torch.contiguous_format
+        self.layout = torch.channels_last if tuned and not self.planar else torch.contiguous_format
         torch.backends.cudnn.benchmark = tuned
         torch.manual_seed(config.get("seed", 0))
         self.model = self._model().to(DEVICE, memory_format=self.layout)
@@ -41,7 +42,7 @@ class Peer:
         self.frozen = [self.model.get_submodule(name).requires_grad_(False) for name in self.solver.get("freeze", [])]
         self.optimizer = torch.optim.AdamW(self._groups(), **self.solver["optimizer"]["params"], fused=tuned or None)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate)
-        if compiled:
+        if options.compiled:
             self.model.compile()
         self.moments: list[float] = []
 
@@ -68,7 +69,9 @@ class Peer:
         return torch.cat(hits).float().mean().item()
 
     def _note_moment(self) -> None:
-        if DEVICE.type == "cuda" and self.source["target"] != "image_folder":
+        if self.progress:
+            print_step(len(self.moments), self.progress)
+        elif DEVICE.type == "cuda" and self.source["target"] != "image_folder":
             torch.cuda.synchronize()
         self.moments.append(time.perf_counter())
 
@@ -83,10 +86,11 @@ class Peer:
             return timm.create_model(target.removeprefix("timm:"), num_classes=classes, **params)
         from dstrain.models import replknet
 
-        model = getattr(replknet, target)(num_classes=classes, **params)
+        model = getattr(replknet, target.rpartition(".")[2])(num_classes=classes, **params)
         for layer in model.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer._conv_forward = types.MethodType(nn.Conv2d._conv_forward, layer)  # stock conv2d throughout
+            vars(layer).pop("_conv_forward", None)  # stock conv2d throughout
+        if self.planar:  # the model itself asks for channels_last
+            model.stem.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
         return model
 
     def _loader(self, source: dict[str, Any], training: bool) -> Any:
@@ -104,6 +108,7 @@ class Peer:
             scale=augment.get("crop_scale"),
             hflip=augment.get("flip", 0),
             color_jitter=None,
+            auto_augment="rand-m9-mstd0.5-inc1" if "rand_augment" in augment else None,
             num_workers=self.workers,
             persistent_workers=self.workers > 0,
             pin_memory=DEVICE.type == "cuda",
@@ -196,10 +201,12 @@ def main() -> None:
     parser.add_argument("config", type=Path)
     parser.add_argument("loop", choices=loops)
     parser.add_argument("--tuned", action="store_true", help="channels_last, fused AdamW, and bf16 where it is native")
+    parser.add_argument("--planar", action="store_true", help="without channels_last")
+    parser.add_argument("--progress", type=int, help="print a line, and wait for the GPU, every so many updates")
     parser.add_argument("--compiled", action="store_true")
     parser.add_argument("--workers", type=int, default=max(len(os.sched_getaffinity(0)) - 1, 1))
     options = parser.parse_args()
-    peer = Peer(yaml.safe_load(options.config.read_text()), options.tuned, options.compiled, options.workers)
+    peer = Peer(yaml.safe_load(options.config.read_text()), options)
     loops[options.loop](peer)
     seconds = [end - start for start, end in zip(peer.moments, peer.moments[1:], strict=False)]
     print("\nRESULT", json.dumps({"seconds": seconds, "top1": peer.top1()}), flush=True)
