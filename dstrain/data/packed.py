@@ -77,7 +77,7 @@ class Packed(ImageSet):
         except (OSError, ValueError, SafetensorError) as error:
             raise UserError(f"The pack {root} is incomplete or damaged: {error}. Copy or pack it again.") from error
         source = _source_at(manifest.origin) if self.check_source and manifest.origin else None
-        if source is not None and manifest.origin and _stamp(source) != manifest.origin.stamp:
+        if source is not None and manifest.origin and _has_changed(source, manifest.origin.stamp, manifest.contents):
             raise UserError(
                 f"The pack {root} is stale: {next(iter(manifest.origin.params.values()))} has changed since it was "
                 "packed. Run dstrain pack again, or set check_source to false to use the pack as it is."
@@ -162,6 +162,11 @@ def origin_of(dataset: ImageSet) -> Origin | None:
     if not (target and isinstance(dataset, ListedImages)):
         return None
     return Origin.model_validate({"target": target, "params": dataset.location(), "stamp": _stamp(dataset)})
+
+
+def _has_changed(source: ListedImages, stamp: str, contents: str | None) -> bool:
+    """The stamp leaves out files of a large set, whereas `contents` has the size of each."""
+    return _stamp(source) != stamp or (len(source) > FILES_STAMPED and bool(contents) and contents != source.contents)
 
 
 def _source_at(origin: Origin) -> ListedImages | None:

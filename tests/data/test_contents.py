@@ -10,6 +10,8 @@ from PIL import Image
 from dstrain.data.clouds.sources import ModelNet40, ShapeFolder
 from dstrain.data.folder import ImageFolder
 from dstrain.data.list_file import ImageList
+from dstrain.data.pack import pack
+from dstrain.data.packed import Packed
 from dstrain.data.tar import WebDataset
 from dstrain.errors import UserError
 
@@ -65,6 +67,15 @@ def test_in_a_large_set_every_size_counts_and_few_files_are_read(root, monkeypat
         write(root, number, 200, side)
         seen.append(as_folder(root).contents)
     assert len(set(seen)) == 13
+
+
+def test_a_large_pack_is_stale_whichever_image_was_replaced(root, tmp_path, monkeypatch):
+    monkeypatch.setattr("dstrain.data.packed.FILES_STAMPED", 2)
+    pack(as_folder(root), tmp_path / "pack", workers=0)
+    assert len(Packed(root=tmp_path / "pack")) == 11
+    write(root, 1, 200, side=12)
+    with pytest.raises(UserError, match="is stale"):
+        Packed(root=tmp_path / "pack")
 
 
 def test_a_replaced_cloud_is_noticed(tmp_path):
