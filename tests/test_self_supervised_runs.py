@@ -19,6 +19,7 @@ RESUME = ["--auto_resume", "--log_frequency", 1]
 VAL = {"target": "synthetic_images", "params": IMAGES | {"count": 13, "split": "val"}}
 CONVNET = {"target": "convnet", "params": {"widths": [4, 6]}}
 HALF = {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}}
+SYNCHRONISED = ["npid", "simclr", "odc"]
 STOPS = {"deepcluster": ["update 2", "clustering 2"], "odc": ["clustering 1", "update 2"]}
 
 
@@ -44,6 +45,7 @@ def on_two_ranks():
         demo = {"base": str(ROOT / f"model_configs/demo/{method}.yaml"), "deepspeed": "zero3"}
         shorter = ["solver.max_epochs=null", "solver.max_iterations=2", "dataloader.val=null"]
         cases[f"{method}-demo"] = Case(demo, [*shorter, "dataloader.eval_batch_size=1024"])
+    cases |= {f"{method}-norms-split": Case(settings(method, "zero1", model=CONVNET)) for method in SYNCHRONISED}
     judged = cases["npid-zero3"].config
     judged["dataloader"]["val"], judged["solver"]["eval_epochs"] = VAL, 2
     cases["extract"] = Case(judged, ["--phase", "extract"], folder="npid-zero3")
@@ -59,6 +61,7 @@ def on_one_rank(folder):
         cases[f"{method}-moved"] = Case(settings(method, "zero1"), RESUME)
         cases[f"{method}-unbroken"] = Case(noisy(method), RESUME)
         cases |= interrupted(f"{method}-resumed", method, noisy(method))
+    cases |= {f"{method}-norms": Case(settings(method, model=CONVNET)) for method in SYNCHRONISED}
     cases["extract-again"] = Case(cases["npid"].config, ["--phase", "extract"], folder="npid-zero3")
     probe = settings("linear_probe", "zero3", noisy=True, dataloader__val=VAL)
     cases["probe"] = Case(probe, ["--load_path", folder / "moco-unbroken/model.safetensors"])
@@ -75,6 +78,7 @@ def on_one_rank(folder):
         settings("deepcluster", **common, dataloader__train=unlabelled, solver__precise_bn_samples=4),
         ["dataloader.max_unreadable_share=0.5"],
     )
+    cases["too-few"] = Case(cases["unlabelled"].config, ["--phase", "extract"], folder="unlabelled")
     for task in ("classification", "linear_probe"):
         cases[task] = Case(settings(task, **common, dataloader__train=labelled), ["--load_path", folder / "unlabelled"])
     return cases
@@ -103,6 +107,15 @@ def test_every_layout_gives_the_one_rank_state(runs, method, other):
     assert distance(saved_state(run), saved_state(runs[method])) < 1e-5
     assert distance(run.weights(), start) > 1e-3
     assert other != "moved" or "step_2" in run.output
+
+
+@pytest.mark.parametrize("method", SYNCHRONISED)
+def test_a_backbone_with_batch_norms_learns_alike_on_two_ranks(runs, method):
+    assert distance(runs[f"{method}-norms-split"].weights(), runs[f"{method}-norms"].weights()) < 1e-4
+
+
+def test_features_are_not_written_with_too_many_left_out(runs):
+    assert runs["too-few"].status == 2 and "1 of 13 samples are unreadable" in runs["too-few"].error
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,8 @@ def runs(tmp_path_factory):
         "evaluate": phase("evaluate_subnet"),
         "export": phase("sample_subnet"),
         "tune-cut": Case(supernet("zero1"), TUNE, {"STOP_UPDATE": "1"}, "zero3"),
+        "export-unfinished": phase("sample_subnet", "task.params.export.name=unfinished"),
+        "stale-best": phase("evaluate_subnet", "--load_path", folder / "turns"),
         "tune-other": Case(supernet(), [*TUNE, *RESUME, "task.params.subnet=largest"], folder="zero3"),
         "tune": Case(supernet("zero2"), [*TUNE, *RESUME], folder="zero3"),
         "export-taken": phase("sample_subnet"),
@@ -232,6 +234,8 @@ def test_the_demos_export_predicts_wherever_it_is_moved(runs, tmp_path):
 @pytest.mark.parametrize(
     ("name", "told"),
     [
+        ("export-unfinished", "task.params.export.finetuned to false"),
+        ("stale-best", "was chosen with other weights"),
         ("no-best", "Run --phase sample_accuracy, or set task.params.subnet"),
         ("unknown", "train_supnet, sample_flops, sample_accuracy, evaluate_subnet, finetune_subnet, sample_subnet"),
         ("gap", "The nearest cost "),

@@ -21,6 +21,7 @@ from dstrain.tasks.self_supervised.necks import OdcNeck, cluster_head
 
 
 class Odc(Pretraining):
+    sync_bn = True
     sample_group = 2  # for the neck's BatchNorm
     bank: Tensor
     labels: Tensor

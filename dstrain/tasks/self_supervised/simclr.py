@@ -27,6 +27,7 @@ class SimClr(Pretraining):
     The passes' gradients add up to the true one, and the neck's BatchNorm sees the global batch on any layout.
     """
 
+    sync_bn = True
     views = 2
 
     def __init__(
