@@ -61,7 +61,8 @@ def require_same_run(checkpoint: Checkpoint, now: dict[str, Any], shapes: dict[s
             "\n  ".join([f"{checkpoint.folder} cannot be continued, because of changes:", *lines]) + f"\n{remedy}"
         )
     for key, change in (facts | settings).items():
-        log.info(f"Since the checkpoint, {key} {change}.")
+        if not _is_new_key(key, then["settings"], now["settings"]):
+            log.info(f"Since the checkpoint, {key} {change}.")
     rescored = [
         key
         for key in settings
@@ -84,6 +85,11 @@ def _changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
 
     changed = [key for key in then | now if then.get(key) != now.get(key)]
     return {key: f"was {show(then.get(key))} and is {show(now.get(key))}" for key in changed}
+
+
+def _is_new_key(key: str, then: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Whether the config had no such key in the version that wrote the checkpoint."""
+    return key in now and key not in then and ".params." not in key and key.rpartition(".")[0] not in then
 
 
 def _defines_run(key: str, then: dict[str, Any], now: dict[str, Any]) -> bool:
