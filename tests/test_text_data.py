@@ -53,8 +53,8 @@ def test_each_kind_of_record(tmp_path):
     [
         (
             "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}"
-            "{% generation %}<{{ m.content }}>{% endgeneration %}{% endif %}{% endfor %}",
-            "[q]<a>[r]<b>",
+            "{% generation %}<{{ m.content }}>{{ eos_token }}{% endgeneration %}{% endif %}{% endfor %}",
+            "[q]<a>$[r]<b>$",
         ),
         (  # only the last reply gets a thought, so an earlier part of the chat is no prefix of the whole
             "{% for m in messages %}{{ m.role[0] }}:{% if loop.last and m.role != 'user' %}<think>{% endif %}"
@@ -164,3 +164,28 @@ def test_text_is_tokenised_once_until_it_or_the_cache_changes(tmp_path, monkeypa
     assert fingerprint() == first and len(reads) == 2
     write_lines(tmp_path / "a.jsonl", mixed_records(50)[::-1])
     assert fingerprint() != first
+
+
+@pytest.mark.parametrize("name", ["train.parquet", "train.CSV", "train.tsv.gz", "train.jsonl.zst", "deep/data.arrow"])
+def test_other_formats_are_refused_by_name(tmp_path, name):
+    (tmp_path / "deep").mkdir()
+    for file in ("README.md", "other.txt", name):
+        (tmp_path / file).write_text("text,label\nwren,1\n")
+    for given in (tmp_path, tmp_path / name, tmp_path / "*"):
+        with pytest.raises(UserError, match=f"{name} is a .* file, which is not read"):
+            rows(given)
+
+
+def test_what_describes_the_data_is_not_learned(tmp_path):
+    for name in ("README.md", "LICENSE.txt", "dataset_info.json"):
+        (tmp_path / name).write_text("about")
+    with pytest.raises(UserError, match="holds no data"):
+        rows(tmp_path)
+    write_lines(tmp_path / "a.jsonl", [{"text": "one"}])
+    assert shown(tmp_path) == shown(tmp_path / "*") == ["one$"] and shown(tmp_path / "README.md") == ["about$"]
+    (tmp_path / "a.jsonl").rename(tmp_path / "a.txt")
+    with pytest.raises(UserError, match=r"a\.txt holds JSON records"):
+        rows(tmp_path)
+    (tmp_path / "a.txt").unlink()
+    (tmp_path / "guide.md").write_text("page")
+    assert shown(tmp_path / "*.md") == ["about$", "page$"]

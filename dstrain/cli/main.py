@@ -14,6 +14,7 @@ from dstrain.errors import RunError, UserError, suggest
 COMMANDS = {
     "train": "train or evaluate from a YAML file",
     "plan": "show the memory that each layout needs, and the one that auto would choose",
+    "inspect": "show samples as the model will get them, and what it learns of a text",
     "predict": "apply a trained model to files or text",
     "export": "write a run's weights as plain safetensors, or its model as ONNX",
     "pack": "decode a data set once into memory-mapped shards",

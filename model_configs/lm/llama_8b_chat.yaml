@@ -2,8 +2,8 @@
 base: smollm2_135m_chat.yaml
 model: {target: "hf:meta-llama/Llama-3.1-8B-Instruct"}
 dataloader:
-  train: {params: {length: 4096}}
-  val: {params: {length: 4096}}
+  train: {params: {min_length: 4096}}
+  val: {params: {min_length: 4096}}
   global_batch_size: 32
 solver:
   optimizer: {params: {lr: 1e-5}}

@@ -1,9 +1,10 @@
 # Fine-tune SmolLM2-135M-Instruct on your own chats. The other fine-tuning recipes build on this one.
+# Its template prints neither tool calls nor reasoning: for such chats add task.params.chat_template=chatml.
 task: {target: lm}
 model: {target: "hf:HuggingFaceTB/SmolLM2-135M-Instruct"}
 dataloader:
-  train: {target: text, params: {files: data/train.jsonl, length: 2048}}
-  val: {target: text, params: {files: data/val.jsonl, length: 2048}}
+  train: {target: text, params: {files: data/train.jsonl, min_length: 2048}}
+  val: {target: text, params: {files: data/val.jsonl, min_length: 2048}}
   global_batch_size: 8
 solver:
   max_epochs: 2

@@ -16,7 +16,7 @@ from xxhash import xxh3_64
 from dstrain.data.hashing import digest
 from dstrain.errors import UserError
 
-VERSION = 1
+VERSION = 2
 _NOTES = "notes.json"
 
 Append = Callable[[str, Any], None]

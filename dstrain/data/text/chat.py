@@ -1,65 +1,118 @@
-"""Which characters of a rendered chat are the assistant's."""
+"""From a chat to the documents that are trained on, in which each reply is whole and ends in a stop token."""
 
-import re
-from datetime import datetime
-from os.path import commonprefix
-from typing import Any
+import json
+from collections import Counter
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from dstrain.data.text.records import Chat
+from dstrain.data.text.messages import Chat, Message
+from dstrain.data.text.replies import Rendering, Span
+from dstrain.data.text.template import FAILURES, Template
 from dstrain.errors import UserError
 
-_MARK = "\U000f0000"
-# Some templates print today's date, with which the data would change between a run and its resumption.
-_TODAY, _DATE = re.compile(r"""strftime_now\(\s*(['"][^'"]*['"])\s*\)"""), datetime(2025, 1, 1)
+
+class Document(NamedTuple):
+    text: str
+    learned: list[Span]
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
-        self._end_of_turn = re.compile(rf"\s*(?:{'|'.join(map(re.escape, added))})?")
+    def __init__(self, tokenizer: Any, add_eos: bool = True, drop_unprinted: bool = False) -> None:
+        self._tokenizer, self._add_eos, self._drop_unprinted = tokenizer, add_eos, drop_unprinted
+        self._template = lru_cache(64)(lambda source, variables: Template(tokenizer, source, json.loads(variables)))
+        self.stops: dict[str, None] = {}
+        """The stop tokens that were learned so far, in order."""
+        self.tally = Counter[str]()
 
-    def render(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:
-        """The text, and the span of each reply with the token that ends it."""
-        from jinja2 import TemplateError
-        from transformers.utils.chat_template_utils import render_jinja_template
+    def template(self, tools: Any = None, variables: dict[str, Any] | None = None) -> Template:
+        return self._template(self._tokenizer.get_chat_template(tools=tools), json.dumps(variables or {}))
 
-        if not self.tokenizer.chat_template:
+    def usual_stops(self) -> list[str]:
+        """The tokens that end a reply in the tokenizer's templates, of which it may have several, or none."""
+        sources = self._tokenizer.chat_template or {}
+        sources = sources.values() if isinstance(sources, dict) else [sources]
+        return [stop for source in sources for stop in self._template(source, "{}").stops]
+
+    def documents(self, chat: Chat) -> list[Document]:
+        """Mostly one. A reply that is incomplete in the middle of the chat is learned in a further document, which
+        ends with it. The documents come shortest first."""
+        if not self._tokenizer.chat_template:
             raise UserError(
-                f"{chat.place}: this is a chat, but the tokenizer has no template. Give task.params.chat_template."
+                f"{chat.place}: this is a chat, but the tokenizer has no template. Give task.params.chat_template, "
+                "such as chatml."
             )
-        template = _TODAY.sub(lambda call: _DATE.strftime(call[1]), self.tokenizer.get_chat_template(tools=chat.tools))
-        settings = {"tools": chat.tools, "chat_template": template} | self.tokenizer.special_tokens_map
-
-        def rendered(messages: list[dict[str, Any]], **options: Any) -> tuple[str, Any]:
-            result: Any = render_jinja_template([messages], **settings, **options)
-            return result[0][0], result[1]
-
         try:
-            if re.search(r"\{%-?\s*generation\s*-?%\}", template):
-                text, spans = rendered(chat.messages, return_assistant_tokens_mask=True)
-                return text, spans[0]
-            text = rendered(chat.messages)[0]
-            turns = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
-            return text, [self._reply(text, chat.messages, turn, rendered) for turn in turns]
-        except (TemplateError, TypeError, ValueError) as error:
+            template = self.template(chat.tools, chat.variables)
+            messages = [self._without_markers(message, template) for message in chat.messages]
+            whole, waiting = self._document(chat, template, messages, chat.replies)
+            documents = [whole] if whole.learned or not waiting else []
+            while waiting:
+                document, waiting = self._document(chat, template, messages[: waiting[-1] + 1], waiting)
+                documents.append(document)
+        except FAILURES as error:
             raise UserError(f"{chat.place}: the chat template fails on this record: {error}") from None
+        ends = (template.stop_pattern.findall(text, *span)[-1:] for text, spans in documents for span in spans)
+        self.stops |= dict.fromkeys(stop for found in ends for stop in found)
+        return documents[::-1]
 
-    def _reply(self, text: str, messages: list[dict[str, Any]], turn: int, rendered: Any) -> tuple[int, int]:
-        """A reply is what changes when it is replaced. That holds even where a template rewrites earlier turns."""
-        replaced = [*messages[:turn], {"role": "assistant", "content": _MARK}, *messages[turn + 1 :]]
-        before, found, after = rendered(replaced)[0].rpartition(_MARK)
-        if not found:
-            raise ValueError(f"it leaves out message {turn + 1}")
-        start = _shared_length(text, before)
-        stop = len(text) - _shared_length(text[start:][::-1], after[::-1])
-        if turn and text.startswith(prompt := rendered(messages[:turn], add_generation_prompt=True)[0]):
-            # What the template puts between its prompt and the content, such as <think>, the model must write too.
-            has_prompt = prompt != rendered(messages[:turn])[0]
-            start = min(start, len(prompt)) if has_prompt else start
-        ending = self._end_of_turn.match(text, stop)
-        return start, ending.end() if ending else stop
+    def _without_markers(self, message: Message, template: Template) -> Message:
+        """The template prints the start and end tokens, which some data sets hold already."""
+        content, start = message["content"], self._tokenizer.bos_token
+        if start and content.lstrip().startswith(start):
+            content = content.lstrip().removeprefix(start)
+        while stop := next((stop for stop in template.stops if content.rstrip().endswith(stop)), None):
+            content = content.rstrip().removesuffix(stop)
+        return message | {"content": content}
 
+    def _document(
+        self, chat: Chat, template: Template, messages: list[Message], wanted: list[int]
+    ) -> tuple[Document, list[int]]:
+        """These messages with the `wanted` replies that are complete in them, and the replies that are not."""
+        rendering = Rendering(template, messages, tools=chat.tools, documents=chat.documents)
+        text, learned, waiting = rendering.text, [], []
+        for index in rendering.unprinted:
+            if wanted and index < wanted[-1]:
+                self._note_unprinted(chat, index, f"text, whose role is '{messages[index]['role']}'")
+        for index in wanted:
+            reply, is_last = rendering.replies[index], index == len(messages) - 1
+            if not (spans := reply.spans):
+                continue
+            # A template with markers is made for training, so its choice to hide earlier reasoning stands.
+            may_hide = rendering.is_marked and template.prints_reasoning and not is_last
+            hidden = may_hide and reply.unprinted == ["reasoning"]
+            needs_stop = self._add_eos and not reply.has_stop_token
+            if not is_last and (needs_stop or (reply.unprinted and (reply.is_empty or not hidden))):
+                waiting.append(index)
+                continue
+            if hidden:
+                self.tally["unprinted"] += 1
+            elif reply.unprinted:
+                self._note_unprinted(chat, index, " and ".join(reply.unprinted))
+                if reply.is_empty or "tool call" in reply.unprinted:
+                    continue
+            if needs_stop:
+                text = self._ended(chat, template, text[: spans[-1][1]], messages[index], rendering.is_marked)
+                spans[-1] = (min(spans[-1][0], len(text)), len(text))
+            learned += spans
+        return Document(text, learned), waiting
 
-def _shared_length(first: str, second: str) -> int:
-    return len(commonprefix([first, second]))  # noqa: RUF071
+    def _ended(self, chat: Chat, template: Template, text: str, reply: Message, is_marked: bool) -> str:
+        """The text up to the end of a last reply, with the stop token that the template does not print."""
+        ending = template.call_ending if "tool_calls" in reply else template.answer_ending
+        if ending.missing:
+            return text + ending.missing
+        if not (end := self._tokenizer.eos_token):
+            raise UserError(
+                f"{chat.place}: the chat template ends a reply with no special token, and the tokenizer has no "
+                "eos_token, so the model could not learn to stop."
+            )
+        return (text if is_marked else text.removesuffix(template.answer_ending.closing)) + str(end)
+
+    def _note_unprinted(self, chat: Chat, index: int, part: str) -> None:
+        if not self._drop_unprinted:
+            raise UserError(
+                f"{chat.place}: the chat template does not print message {index + 1}'s {part}. Give "
+                "task.params.chat_template one that does, such as chatml, or set params.drop_unprinted to true to "
+                "train without it."
+            )
+        self.tally["unprinted"] += 1

@@ -34,6 +34,7 @@ def cut(documents: np.ndarray, length: int, within: range, tally: Counter[str]) 
             elif start in within and start < stop - 1:
                 if stop - 1 - start > length:
                     tally["dropped" if prompt > length else "truncated"] += 1
+                    tally["lost_tokens"] += stop - 1 - start - (0 if prompt > length else length)
                 if prompt <= length:
                     yield Piece(start, min(length, stop - 1 - start))
 

@@ -1,28 +1,23 @@
 """Reading text files and JSON Lines as a stream of records."""
 
-import glob
 import json
-import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from difflib import get_close_matches
-from itertools import groupby
+from itertools import chain, groupby, islice
 from lzma import LZMAError
 from pathlib import Path
 from typing import Any, TextIO
 
 import fsspec
 
-from dstrain.data.listing import files_below
+from dstrain.data.text.files import COMPRESSIONS, JSON, kind_of
+from dstrain.data.text.messages import Chat, from_sharegpt, is_learned, read_chat
 from dstrain.errors import UserError, name_some
 
 BLOCK_CHARACTERS = 2**16
-_JSON, _TEXT = (".jsonl", ".ndjson", ".json"), (".txt", ".text", ".md", ".rst")
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
-_ENDINGS = tuple(kind + compression for kind in _JSON + _TEXT for compression in ("", *_COMPRESSIONS))
-_ROLES = ("system", "user", "assistant")
+_SNIFFED_LINES = 4
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _UP_TO_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -40,46 +35,25 @@ class Text:
 class Completion:
     prompt: str
     completion: str
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, Any]]
-    tools: Any
-    place: str
+    is_learned: bool = True
 
 
 Record = Text | Completion | Chat
 
 
-def find_files(patterns: Sequence[str]) -> list[Path]:
-    """Each is a file, a folder or a shell-style pattern."""
-    files: list[Path] = []
-    for pattern in map(os.path.expanduser, patterns):
-        if not (matches := [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))):
-            raise UserError(f"{pattern} does not exist.")
-        for path in map(Path, matches):
-            if not (found := files_below(path, _ENDINGS) if path.is_dir() else [path]) and len(matches) == 1:
-                raise UserError(f"{path} holds no file that ends in {', '.join(_TEXT + _JSON)}.")
-            files += found
-    return list(dict.fromkeys(file.absolute() for file in files))
-
-
-def _kind(file: Path) -> str:
-    return (file.with_suffix("") if file.suffix.lower() in _COMPRESSIONS else file).suffix.lower()
-
-
 def read_records(file: Path, document: str, field: str) -> Iterator[Record]:
-    compression = _COMPRESSIONS.get(file.suffix.lower())
+    compression = COMPRESSIONS.get(file.suffix.lower())
     try:
         with fsspec.filesystem("file").open(
             file, "rt", compression=compression, encoding="utf-8-sig", errors="surrogateescape"
         ) as stream:
-            if _kind(file) in _JSON:
+            if kind_of(file) in JSON:
                 for place, value in _json_values(_lines(stream, file, -1), file):
                     yield from _records_in(value, field, place)
             else:
-                yield from _text_documents(_lines(stream, file, BLOCK_CHARACTERS), document)
+                first = list(islice(lines := _lines(stream, file, BLOCK_CHARACTERS), _SNIFFED_LINES))
+                _refuse_records("".join(line for _, line in first), file, field)
+                yield from _text_documents(chain(first, lines), document)
     except (OSError, EOFError, zlib.error, LZMAError) as error:
         raise UserError(f"{file} cannot be read: {error}") from None
 
@@ -92,6 +66,16 @@ def _lines(stream: TextIO, file: Path, limit: int) -> Iterator[tuple[int, str]]:
             raise UserError(f"{file}:{number}: this is not UTF-8 text. Save the file as UTF-8.")
         yield number, line
         number += line.endswith("\n")
+
+
+def _refuse_records(opening: str, file: Path, field: str) -> None:
+    """JSON under another name would be learned with its braces and keys."""
+    if re.match(r'\s*(\[\s*)?\{\s*"', opening) and re.search(
+        rf'"({re.escape(field)}|messages|prompt|conversations|instruction)"\s*:', opening
+    ):
+        raise UserError(
+            f"{file} holds JSON records, but by its name it would be read as plain text. End that in .jsonl."
+        )
 
 
 def _text_documents(lines: Iterator[tuple[int, str]], document: str) -> Iterator[Text]:
@@ -150,33 +134,26 @@ def _records_in(record: Any, field: str, place: str) -> Iterator[Record]:
             raise UserError(f"{place}: '{key}' should be a string, but is {json.dumps(record[key])[:40]}.")
         return str(record[key])
 
-    if field == "text" and record.get("messages") is not None:
-        yield Chat(_messages(record["messages"], place), record.get("tools"), place)
-    elif field == "text" and "prompt" in record and "completion" in record:
-        yield Completion(string("prompt"), string("completion"))
+    given = {key for key, value in record.items() if value is not None} if field == "text" else set()
+    if "messages" in given:
+        yield read_chat(record, record["messages"], place)
+    elif {"prompt", "completion"} <= given and isinstance(prompt := record["prompt"], list):
+        if not isinstance(record["completion"], list):
+            raise UserError(f"{place}: 'prompt' is a list of messages, so 'completion' should be one too.")
+        yield read_chat(record, prompt + record["completion"], place, context=len(prompt))
+    elif field == "text" and {"prompt", "completion"} <= (given if field in record else record.keys()):
+        yield Completion(string("prompt"), string("completion"), is_learned(record, place))
     elif field in record:
-        yield from blocks([string(field)])
+        yield from [Completion(string(field), "", False)] if record.get("weight") == 0 else blocks([string(field)])
+    elif "conversations" in given:
+        yield read_chat(record, from_sharegpt(record["conversations"]), place)
+    elif {"instruction", "output"} <= given and not record.get("history"):
+        question = "\n\n".join(string(key) for key in ("instruction", "input") if record.get(key))
+        yield read_chat(
+            record, [{"role": "user", "content": question}, {"role": "assistant", "content": string("output")}], place
+        )
     else:
         raise UserError(
             f"{place}: a record needs '{field}', 'messages', or 'prompt' and 'completion', but has "
             f"{name_some(list(record)) or 'nothing'}. params.field names another key that holds the text."
         )
-
-
-def _messages(messages: Any, place: str) -> list[dict[str, Any]]:
-    if not isinstance(messages, list):
-        raise UserError(f"{place}: 'messages' should be a list.")
-    checked = []
-    for number, message in enumerate(messages, 1):
-        if isinstance(message, dict) and message.get("tool_calls") and message.get("content") is None:
-            message = message | {"content": ""}
-        if not (isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
-            raise UserError(f"{place}: message {number} needs a 'role' and a 'content', both strings.")
-        role = message["role"].strip().lower()
-        if role not in _ROLES and (close := get_close_matches(role, _ROLES, n=1, cutoff=0.85)):
-            # A template would print it as it is, and a misspelt assistant's reply would not be learned.
-            raise UserError(f"{place}: message {number} has the role '{role}'. Did you mean '{close[0]}'?")
-        checked.append(message | {"role": role})
-    if not any(message["role"] == "assistant" for message in checked):
-        raise UserError(f"{place}: no message has the role 'assistant', so there is nothing to learn.")
-    return checked

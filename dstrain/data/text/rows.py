@@ -12,6 +12,8 @@ from dstrain.data.source import Source
 from dstrain.data.text.cache import Entry
 from dstrain.ops.head_loss import IGNORED
 
+_LEAST_PADDED = 1024
+
 
 class Rows(NamedTuple):
     """A batch. The padding at the end of a row is a document without targets."""
@@ -46,8 +48,8 @@ def rows_of(rows: Sequence[Sequence[np.ndarray]], length: int) -> Rows:
 class PackedText(Source):
     in_memory = True
 
-    def __init__(self, corpus: Entry, packing: Entry, length: int) -> None:
-        self.length, self.notes = length, corpus.notes | packing.notes
+    def __init__(self, corpus: Entry, packing: Entry, length: int, is_packed: bool = True) -> None:
+        self.length, self.notes, self._is_packed = length, corpus.notes | packing.notes, is_packed
         self._tokens, self._pieces = corpus.arrays["tokens"], packing.arrays["pieces"].reshape(-1, 2)
         self._rows = packing.arrays["rows"]
         self._digests = {"tokens": corpus.digest, "packing": packing.digest}
@@ -63,7 +65,11 @@ class PackedText(Source):
         return self.documents(index)
 
     def stack(self, samples: list[list[np.ndarray]]) -> Rows:
-        return rows_of(samples, self.length)
+        if self._is_packed:
+            return rows_of(samples, self.length)
+        # One long chat must not pad every batch to its size. Powers of two keep the shapes few, for the compiler.
+        longest = max(len(document) - 1 for (document,) in samples)
+        return rows_of(samples, min(self.length, max(_LEAST_PADDED, 1 << (longest - 1).bit_length())))
 
     def name(self, index: int) -> str:
         return f"row {index}"

@@ -15,11 +15,14 @@ from dstrain.config.schema import Count, Fraction, Patterns
 from dstrain.data.hashing import digest
 from dstrain.data.listing import index_folder
 from dstrain.data.text.cache import Append, Entry, cached
-from dstrain.data.text.encoding import Encoder
+from dstrain.data.text.encoding import Encoder, to_store
+from dstrain.data.text.files import find_files
 from dstrain.data.text.packing import cut, pack
-from dstrain.data.text.records import Record, Text, blocks, find_files, read_records
+from dstrain.data.text.records import Record, Text, blocks, read_records
 from dstrain.data.text.rows import PackedText
 from dstrain.errors import UserError
+
+_LENGTH_STEP = 128
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +32,14 @@ class TextSource:
     """A source defines `records` and `stamp`."""
 
     length: Count | None = None
-    """Tokens in a row."""
+    """Tokens in a row. By default a row holds the longest chat, as far as the model allows."""
+    min_length: Count = 1024
+    """The least that the default length is."""
     part: tuple[Fraction, Fraction] = (0.0, 1.0)
     """The stretch of the text that is used, so that one file can serve training and validation."""
     add_eos: bool = True
+    drop_unprinted: bool = False
+    """Whether a chat may lose what its template does not print, such as reasoning."""
     cache_dir: Path | None = None
 
     def __post_init__(self) -> None:
@@ -46,44 +53,60 @@ class TextSource:
         """JSON that changes whenever the records do."""
         raise NotImplementedError
 
-    def rows(self, tokenizer: Any, length: int, packing: bool) -> PackedText:
-        """Without `packing`, each row holds one document."""
-        root = self.cache_dir.expanduser() if self.cache_dir else index_folder().parent / "text"
-        key = [self.stamp(), _describe(tokenizer), self.add_eos]
-        corpus = cached(root, key, {"tokens": "<i4", "documents": "<i8"}, partial(self._tokenise, tokenizer, root))
-        key = [corpus.digest, length, self.part, packing]
-        layout = cached(root, key, {"pieces": "<i8", "rows": "<i8"}, partial(self._pack, corpus, length, packing))
-        text = PackedText(corpus, layout, length)
-        if cut_short := {key: text.notes[key] for key in ("truncated", "dropped") if key in text.notes}:
-            log.warning(
-                f"Of the chats longer than {length} tokens, {cut_short.get('truncated', 0):,} lose their end, and "
-                f"{cut_short.get('dropped', 0):,} are left out since no reply begins by then. Raise params.length."
-            )
-        if not len(text):
-            cause = "is too short for params.part" if corpus.notes["documents"] else "is empty"
-            raise UserError(f"the text {f'has no reply within {length} tokens' if cut_short else cause}.")
-        return text
+    def encoder(self, tokenizer: Any) -> Encoder:
+        return Encoder(tokenizer, self.add_eos, self.drop_unprinted)
 
-    def _tokenise(self, tokenizer: Any, root: Path, append: Append) -> dict[str, Any]:
-        log.info(f"Tokenising the text into {root}, where later runs will find it.")
-        start = stop = documents = highest = 0
-        for record, tokens in Encoder(tokenizer, self.add_eos).encode(self.records()):
-            prompt = 0
-            if not isinstance(record, Text):
-                if not len(learned := np.flatnonzero(tokens[1:] >= 0) + 1):
-                    continue
-                tokens, prompt = tokens[: learned[-1] + 1], learned[0]
-            append("tokens", tokens)
-            stop, highest = stop + len(tokens), int(np.maximum(tokens, ~tokens).max(initial=highest))
-            if not isinstance(record, Text) or record.ends:
-                append("documents", [start, stop, prompt])
-                start, documents = stop, documents + 1
-        return {"documents": documents, "highest_token": highest}
+    def tokenise(self, tokenizer: Any) -> Entry:
+        """All records as tokens, from the cache if they are there."""
+        key = [self.stamp(), _describe(tokenizer), self.add_eos, self.drop_unprinted]
+        return cached(self._root(), key, {"tokens": "<i4", "documents": "<i8"}, partial(self._tokenise, tokenizer))
+
+    def fitting_length(self, corpus: Entry) -> int:
+        """The default length for a model without a limit."""
+        longest: int = corpus.notes["longest_chat"]
+        return self.min_length if longest <= self.min_length else -(-longest // _LENGTH_STEP) * _LENGTH_STEP
+
+    def used_tokens(self, corpus: Entry) -> range:
+        return range(*(round(share * len(corpus.arrays["tokens"])) for share in self.part))
+
+    def pack(self, corpus: Entry, length: int, packing: bool) -> PackedText:
+        """Without `packing`, each row holds one document."""
+        key = [corpus.digest, length, self.part, packing]
+        fill = partial(self._pack, corpus, length, packing)
+        text = PackedText(corpus, cached(self._root(), key, {"pieces": "<i8", "rows": "<i8"}, fill), length, packing)
+        if len(text):
+            return text
+        if "dropped" in text.notes:
+            raise UserError(f"the text has no reply within {length} tokens.")
+        if corpus.notes["documents"]:
+            raise UserError("the text is too short for params.part.")
+        raise UserError(f"the text {'has no record that is to be learned' if text.notes['skipped'] else 'is empty'}.")
+
+    def rows(self, tokenizer: Any, length: int, packing: bool) -> PackedText:
+        return self.pack(self.tokenise(tokenizer), length, packing)
+
+    def _root(self) -> Path:
+        return self.cache_dir.expanduser() if self.cache_dir else index_folder().parent / "text"
+
+    def _tokenise(self, tokenizer: Any, append: Append) -> dict[str, Any]:
+        log.info(f"Tokenising the text into {self._root()}, where later runs will find it.")
+        encoder = self.encoder(tokenizer)
+        start = stop = documents = skipped = highest = longest = 0
+        for record, encoded in encoder.encode(self.records()):
+            skipped += not (stored := to_store(record, encoded))
+            for tokens, prompt in stored:
+                append("tokens", tokens)
+                stop, highest = stop + len(tokens), int(np.maximum(tokens, ~tokens).max(initial=highest))
+                longest = max(longest, len(tokens) - 1 if prompt else 0)
+                if not isinstance(record, Text) or record.ends:
+                    append("documents", [start, stop, prompt])
+                    start, documents = stop, documents + 1
+        notes = {"documents": documents, "skipped": skipped, "highest_token": highest, "longest_chat": longest}
+        return notes | encoder.chats.tally | {"stops": list(encoder.chats.stops)}
 
     def _pack(self, corpus: Entry, length: int, packing: bool, append: Append) -> dict[str, Any]:
         tally = Counter[str]()
-        within = range(*(round(share * len(corpus.arrays["tokens"])) for share in self.part))
-        pieces = cut(corpus.arrays["documents"].reshape(-1, 3), length, within, tally)
+        pieces = cut(corpus.arrays["documents"].reshape(-1, 3), length, self.used_tokens(corpus), tally)
         append("rows", 0)
         for row in pack(pieces, length) if packing else ([piece] for piece in pieces):
             tally.update(pieces=len(row), tokens=sum(piece.size for piece in row))

@@ -1,34 +1,50 @@
 """Continuing prompts."""
 
-from functools import partial
-from itertools import groupby
+from functools import lru_cache, partial
+from itertools import groupby, takewhile
 from typing import Any
 
 import numpy as np
 import torch
 
+from dstrain.data.text.encoding import Encoder
+from dstrain.data.text.template import FAILURES
 from dstrain.errors import UserError
 from dstrain.ops import ranks
 
 _OPENING_TOKENS = 16
+_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_encoder = lru_cache(maxsize=1)(Encoder)
 
 
 def position_limit(model: Any) -> int | None:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return limit if isinstance(limit, int) and limit > 0 else None
+    config = model.config.get_text_config()
+    limit = next(filter(None, (getattr(config, name, None) for name in _LIMITS)), None)
+    if not (isinstance(limit, int) and limit > 0):
+        return None
+    embeddings = getattr(model.base_model, "embeddings", None)
+    if hasattr(embeddings, "create_position_ids_from_input_ids"):  # RoBERTa's kin count from after the padding token
+        return limit - int(getattr(embeddings, "padding_idx", None) or 0) - 1
+    return limit
+
+
+def stop_tokens(model: Any) -> list[int]:
+    tokens = model.generation_config.eos_token_id
+    return [tokens] if isinstance(tokens, int) else list(tokens or [])
 
 
 def encode_prompt(tokenizer: Any, prompt: str, chat: bool | None = None, system: str | None = None) -> list[int]:
     """By default a prompt is a user's message if the tokenizer has a chat template."""
+    encoder = _encoder(tokenizer)
     if not (chat or system or (chat is None and tokenizer.chat_template)):
-        tokens = tokenizer(prompt, verbose=False).input_ids
-        if tokenizer("a").input_ids[-1] == tokenizer.eos_token_id:
-            tokens = tokens[:-1]
-        return tokens or [tokenizer.eos_token_id or 0]
+        return encoder.opening(prompt) + encoder.ids(prompt) or [tokenizer.eos_token_id or 0]
     if not tokenizer.chat_template:
         raise UserError("The tokenizer has no chat template, so a prompt can only be continued.")
     messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
-    return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+    try:
+        return encoder.ids(encoder.chats.template().prompt(messages))
+    except FAILURES as error:
+        raise UserError(f"The chat template fails on a prompt: {error}") from None
 
 
 def opening_of(document: np.ndarray) -> list[int]:
@@ -70,6 +86,8 @@ def generate(
         **sampling or dict.fromkeys(["temperature", "top_p", "top_k"]),
     )
     decode = partial(tokenizer.decode, skip_special_tokens=True)
+    stops = stop_tokens(model)
+    written = [list(takewhile(lambda token: token not in stops, new)) for new in output[:, len(longest) :].tolist()]
+    pairs = zip(prompts, written, strict=True)
     # Decoded alone, the first new token could lose its leading space.
-    pairs = zip(prompts, output[:, len(longest) :].tolist(), strict=True)
     return [decode(prompt + new)[len(decode(prompt)) :] for prompt, new in pairs]

@@ -1,19 +1,23 @@
 """Low-rank adapters, through peft."""
 
+import json
 import zlib
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from dstrain.checkpoint.weights import Weights
 from dstrain.config.schema import Count, Fraction, Patterns, Positive, Section
 from dstrain.errors import UserError, needing_extra, suggest
-from dstrain.tasks.lm.pretrained import Readers
+from dstrain.tasks.lm.pretrained import Readers, read_whole, reader
+
+ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+# What peft puts into the names of a layer's own tensors, and after the layer's name for its adapter's two.
+BASE, DOWN, UP = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
 
 
 class Lora(Section):
@@ -24,6 +28,10 @@ class Lora(Section):
     lora_dropout: Fraction = 0.0
     use_rslora: bool = False
     target_modules: Patterns = ["all-linear"]  # noqa: RUF012
+
+    @property
+    def scale(self) -> float:
+        return float(self.lora_alpha / (self.r**0.5 if self.use_rslora else self.r))
 
 
 class Adapters:
@@ -36,39 +44,42 @@ class Adapters:
         self.config = peft.LoraConfig(
             **settings.model_dump(exclude={"target_modules"}),
             target_modules=list(targets),
-            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in targets.values()),
+            fan_in_fan_out=any(map(is_transposed, targets.values())),
             task_type="CAUSAL_LM",
         )
         peft.inject_adapter_in_model(self.config, model)
-        self._shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if ".lora_" in name}
-        self._moved = {
-            name.replace(".base_layer.", "."): name
-            for name in model.state_dict(keep_vars=True)
-            if ".base_layer." in name
-        }
-        self._seed = torch.initial_seed()
+        self.shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if ".lora_" in name}
+        self._moved = {name.replace(BASE, "."): name for name in model.state_dict(keep_vars=True) if BASE in name}
+        self._seed, self.scale = torch.initial_seed(), settings.scale
 
     def around(self, base: Readers) -> Readers:
-        """The base model's weights under the names that they now have, and the adapters' first values."""
-        own: Readers = {name: (shape, partial(self._read_new, name)) for name, shape in self._shapes.items()}
-        return {self._moved.get(name, name): reader for name, reader in base.items()} | own
+        """The base model's weights under the names that they now have, and the first values of their adapters."""
+        names = [name for name in self.shapes if f"{name.removesuffix(DOWN).removesuffix(UP)}.weight" in base]
+        own: Readers = {name: (self.shapes[name], partial(self._read_new, name)) for name in names}
+        return {self._moved.get(name, name): weight for name, weight in base.items()} | own
 
-    def save(self, trained: Weights, folder: Path, base: str, revision: str | None) -> None:
-        tensors = {}
-        for name, shape in self._shapes.items():
-            trained.read_into(name, 0, (tensor := torch.empty(shape)).view(-1))
-            tensors[f"base_model.model.{name.replace('.default.', '.')}"] = tensor
-        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-        self.config.base_model_name_or_path, self.config.revision = base, revision
-        self.config.save_pretrained(str(folder))
+    def files(self, trained: Weights, base: str, revision: str | None) -> dict[str, bytes]:
+        """The trained adapters as peft stores them, by file name."""
+        names = {f"base_model.model.{name.replace('.default.', '.')}": name for name in self.shapes}
+        tensors = {stored: read_whole(reader(trained, name)) for stored, name in names.items()}
+        settings = self.config.to_dict() | {"base_model_name_or_path": base, "revision": revision}
+        return {
+            ADAPTER_WEIGHTS: save(tensors, {"format": "pt"}),
+            ADAPTER_CONFIG: json.dumps(settings, indent=2, sort_keys=True, default=sorted).encode(),  # it has sets
+        }
 
     def _read_new(self, name: str, start: int, out: Tensor) -> None:
         """peft's initialisation, but a function of the seed and the name, so that each rank can take its share."""
-        values = torch.zeros(self._shapes[name])
-        if ".lora_A." in name:
+        values = torch.zeros(self.shapes[name])
+        if name.endswith(DOWN):
             generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
             nn.init.kaiming_uniform_(values, a=5**0.5, generator=generator)
         out.copy_(values.view(-1)[start : start + len(out)])
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether a linear layer, with or without an adapter, holds its weight as inputs by outputs."""
+    return isinstance(getattr(layer, "base_layer", layer), Conv1D)
 
 
 def _targets(model: Any, endings: list[str]) -> dict[str, Any]:

@@ -20,7 +20,9 @@ from dstrain.models.from_hf import Origin, fetching
 
 Reader = Callable[[int, Tensor], None]
 """Fills a flat tensor with a weight's elements from a start on."""
-Readers = dict[str, tuple[tuple[int, ...], Reader]]
+Readable = tuple[tuple[int, ...], Reader]
+"""A weight's shape and its reader."""
+Readers = dict[str, Readable]
 
 
 def download(origin: Origin) -> Weights:
@@ -47,13 +49,10 @@ def readers_for(model: Any, names: Mapping[str, bool], stored: Weights) -> Reade
         if name in names and pattern:
             parts[name].append((key, pattern))
         elif name in names:
-            readers[name] = stored.shapes[key], partial(stored.read_into, key)
+            readers[name] = reader(stored, key)
 
     def load(key: str, device: str) -> Tensor:
-        tensor = torch.empty(stored.shapes[key], device=device)
-        if not tensor.is_meta:
-            stored.read_into(key, 0, tensor.view(-1))
-        return tensor
+        return torch.empty(stored.shapes[key], device=device) if device == "meta" else read_whole(reader(stored, key))
 
     @lru_cache(maxsize=1)
     def convert(first: str, device: str) -> dict[str, Tensor]:
@@ -75,3 +74,13 @@ def readers_for(model: Any, names: Mapping[str, bool], stored: Weights) -> Reade
 def as_weights(origin: Location, readers: Readers) -> Weights:
     shapes = {name: shape for name, (shape, _) in readers.items()}
     return Weights(origin, shapes, lambda name, start, out: readers[name][1](start, out))
+
+
+def reader(weights: Weights, name: str) -> Readable:
+    return weights.shapes[name], partial(weights.read_into, name)
+
+
+def read_whole(weight: Readable, dtype: torch.dtype = torch.float32) -> Tensor:
+    shape, read = weight
+    read(0, (tensor := torch.empty(shape, dtype=dtype, device="cpu")).view(-1))
+    return tensor

@@ -3,11 +3,11 @@
 import json
 import logging
 import math
-import tempfile
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -15,23 +15,29 @@ from pydantic import Field
 from torch import Tensor, nn
 from transformers import GenerationMixin
 
-from dstrain.checkpoint.weights import Weights, open_weights
+from dstrain.checkpoint.weights import Weights
 from dstrain.config.schema import Count, Natural, NonNegative, Patterns
+from dstrain.data.text.chat import ChatFormat
+from dstrain.data.text.display import LEGEND, Shown, bracketed, parts_of, show_records
 from dstrain.data.text.rows import PackedText, Rows, rows_of
-from dstrain.data.text.sources import TextSource
 from dstrain.errors import UserError
 from dstrain.models.from_hf import Origin
-from dstrain.ops import ranks
 from dstrain.tasks.base import Loss, Step, Task
+from dstrain.tasks.lm.adapting import adapted
 from dstrain.tasks.lm.attention import can_pack
-from dstrain.tasks.lm.generation import encode_prompt, generate, in_batches, opening_of, position_limit, room_after
+from dstrain.tasks.lm.causality import require_causal
+from dstrain.tasks.lm.data import longest_row, rows_for, summary_of
+from dstrain.tasks.lm.export import Export
+from dstrain.tasks.lm.generation import encode_prompt, generate, in_batches, opening_of, room_after, stop_tokens
 from dstrain.tasks.lm.lora import Adapters, Lora
 from dstrain.tasks.lm.pretrained import as_weights, download, readers_for
 from dstrain.tasks.lm.scoring import Scorer
-from dstrain.tasks.lm.tokenizer import BYTES, load_tokenizer
+from dstrain.tasks.lm.tokenizer import BYTES, load_tokenizer, stop_at
 from dstrain.tasks.services import Prediction
 
-DEFAULT_LENGTH = 1024
+_LOGGED_CHARACTERS = 800
+# These params say how a model is fetched or trained, and leave what it computes as published.
+_TRAINING_PARAMS = re.compile(r"pretrained|revision|use_cache|.*drop.*|.*router_(aux|logits).*")
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +72,8 @@ class LanguageModelling(Task):
         self._load_tokenizer = partial(load_tokenizer, name, revision, chat_template)
         self._base_names = dict.fromkeys(model.state_dict(keep_vars=True), True)
         self._openings: list[list[int]] = []
+        self._texts: dict[str, PackedText] = {}
+        self._published_stops, self._is_causal = stop_tokens(model), False
         self.scorer = Scorer(model, self.packing)
         self.adapters = Adapters(model, lora) if lora else None
 
@@ -76,6 +84,7 @@ class LanguageModelling(Task):
             for name in ("bos_token_id", "eos_token_id"):
                 if getattr(settings, name, None) is None:
                     setattr(settings, name, getattr(tokenizer, name))
+        stop_at(self.model, tokenizer, ChatFormat(tokenizer).usual_stops())
         return tokenizer
 
     def starting_weights(self) -> Weights | None:
@@ -85,19 +94,29 @@ class LanguageModelling(Task):
         readers = readers_for(self.model, self._base_names, stored)
         return as_weights(stored.origin, self.adapters.around(readers) if self.adapters else readers)
 
+    def adapt_weights(self, weights: Weights) -> Weights:
+        return as_weights(weights.origin, adapted(weights, self.model, self._base_names, self.adapters))
+
     def training_data(self, dataset: Any) -> PackedText:
-        text = self._rows(dataset)
+        text = self._rows(dataset, "train")
+        stop_at(self.model, self.tokenizer, text.notes["stops"])
         tokens, rows = text.notes["tokens"], f"{len(text):,} {'packed' if self.packing else 'padded'} rows"
         log.info(f"{tokens:,} tokens fill {tokens / (len(text) * text.length):.1%} of {rows} of {text.length}.")
+        sample = bracketed(parts_of(text.documents(0)[0], self.tokenizer), _LOGGED_CHARACTERS)
+        log.info(f"A sample, in which {LEGEND}: {sample}")
         return text
 
     def validation_data(self, dataset: Any) -> PackedText:
-        text = self._rows(dataset)
+        text = self._rows(dataset, "val")
         given = [encode_prompt(self.tokenizer, prompt) for prompt in self.prompts or []]
         self._openings = [opening_of(text.documents(0)[0])] if self.prompts is None else given
         for prompt in self._openings:
             room_after(self.model, prompt, self.sample_tokens)  # refuse a long one before training
         return text
+
+    def show_records(self, dataset: Any) -> Iterator[Shown]:
+        """For `dstrain inspect`."""
+        return show_records(dataset, self.tokenizer, longest_row(dataset, self.model))
 
     def sample_batch(self, dataset: Any, count: int) -> Rows:
         """Full rows of one document each, which cost the most."""
@@ -125,30 +144,35 @@ class LanguageModelling(Task):
         self.scorer.run_stock_operators(batch.tokens[:1])
         return 1
 
+    def before_training(self) -> None:
+        if not self._is_causal:
+            with _evaluating(self.model):
+                self.solver.infer(partial(require_causal, self.model, self.solver.device))
+            self._is_causal = True
+
     def before_evaluation(self) -> None:
-        was_training = self.model.training
-        self.model.eval()
+        self.before_training()  # a run may only evaluate
         write = partial(generate, self.model, self.tokenizer, device=self.solver.device, most=self.sample_tokens)
-        for prompt in self._openings if self.sample_tokens else []:
-            (text,) = self.solver.infer(partial(write, [prompt]))
-            log.info(f"sample  {self.tokenizer.decode(prompt)[-200:]!r} → {text!r}")
-        self.model.train(was_training)
+        with _evaluating(self.model):
+            for prompt in self._openings if self.sample_tokens else []:
+                (text,) = self.solver.infer(partial(write, [prompt]))
+                log.info(f"sample  {self.tokenizer.decode(prompt)[-200:]!r} → {text!r}")
+
+    @cached_property
+    def _export(self) -> Export:
+        return Export(self.model, self.tokenizer, self.adapters, self.solver)
+
+    def output_files(self) -> list[str]:
+        return self._export.names()
 
     def after_training(self) -> None:
-        """What `from_pretrained` needs beside the weights."""
-        if ranks.rank():
-            return
-        with tempfile.TemporaryDirectory() as name:
-            self.tokenizer.save_pretrained(folder := Path(name))
-            if self.adapters and self.origin:
-                trained = open_weights(self.solver.output / "model.safetensors")
-                self.adapters.save(trained, folder, self.origin.name, self.origin.revision)
-            else:
-                self.model.config.architectures = [type(self.model).__name__]
-                self.model.config.to_json_file(folder / "config.json")
-                self.model.generation_config.to_json_file(folder / "generation_config.json")
-            for file in filter(Path.is_file, folder.rglob("*")):
-                (self.solver.output / str(file.relative_to(folder))).replace(file.read_bytes())
+        # transformers takes an adapter's configuration and stop tokens from its base model.
+        learned = self.tokenizer.convert_tokens_to_ids(self._texts["train"].notes["stops"])
+        has_own_params = not all(map(_TRAINING_PARAMS.fullmatch, self.solver.config.model.params))
+        self._export.write(changes_base=has_own_params or not set(learned) <= set(self._published_stops))
+
+    def summary_entries(self) -> dict[str, Any]:
+        return {"text": {split: summary_of(text) for split, text in self._texts.items()}}
 
     def predict(
         self,
@@ -173,18 +197,25 @@ class LanguageModelling(Task):
             yield json.dumps({"prompt": prompt, "text": text}, ensure_ascii=False)
 
     def _length(self, dataset: Any) -> int:
-        if not isinstance(dataset, TextSource):
-            raise UserError(f"lm reads the target 'text' or another TextSource, not a {type(dataset).__name__}.")
-        limit = position_limit(self.model) or math.inf
-        if dataset.length and dataset.length > limit:
-            raise UserError(f"params.length is {dataset.length}, but the model has only {limit} positions.")
-        return dataset.length or int(min(DEFAULT_LENGTH, limit))
+        """For a plan, which may be made where the text is not."""
+        most = longest_row(dataset, self.model)
+        try:
+            return int(min(dataset.length or dataset.fitting_length(dataset.tokenise(self.tokenizer)), most))
+        except UserError as error:
+            log.info(f"{error}\nPlanning for rows of {(length := int(min(dataset.min_length, most)))} tokens.")
+            return length
 
-    def _rows(self, dataset: Any) -> PackedText:
-        length = self._length(dataset)
-        text = dataset.rows(self.tokenizer, length, self.packing)
-        if text.notes["highest_token"] >= (known := self.model.config.get_text_config().vocab_size):
-            raise UserError(
-                f"the tokenizer has {len(self.tokenizer):,} tokens, but the model's vocab_size is {known:,}."
-            )
-        return text
+    def _rows(self, dataset: Any, split: str) -> PackedText:
+        fact = f"the {'training' if split == 'train' else 'validation'} set's packing"
+        begun_with = self.resumed_from.get("facts", {}).get(fact)
+        self._texts[split] = rows_for(dataset, self.model, self.tokenizer, self.packing, begun_with)
+        return self._texts[split]
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    yield
+    for module, mode in modes.items():
+        module.training = mode

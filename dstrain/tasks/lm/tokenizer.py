@@ -1,14 +1,17 @@
-"""Finding a model's tokenizer, or making one of bytes."""
+"""Finding a model's tokenizer, or making one of bytes, and the tokens at which the model stops."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from dstrain.data.text.chatml import CHATML
 from dstrain.errors import UserError
 from dstrain.models.from_hf import fetching
+from dstrain.tasks.lm.generation import stop_tokens
 
 BYTES = "bytes"
 _END = "<|endoftext|>"
@@ -16,9 +19,19 @@ _END = "<|endoftext|>"
 
 def load_tokenizer(name: str, revision: str | None, chat_template: str | None) -> Any:
     tokenizer = byte_tokenizer() if name == BYTES else _published(name, revision)
-    if chat_template:
+    if chat_template == "chatml":
+        tokenizer.chat_template = CHATML
+    elif chat_template:
         tokenizer.chat_template = chat_template if "{" in chat_template else _read_template(chat_template)
     return tokenizer
+
+
+def stop_at(model: Any, tokenizer: Any, stops: Iterable[str]) -> None:
+    """Makes `generate` stop at these tokens and at the tokenizer's end token, besides where it did before."""
+    wanted = [*stop_tokens(model), tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(list(stops))]
+    # Under another tokenizer than the model's own, an old stop token may be a piece of a word.
+    tokens = [token for token in dict.fromkeys(wanted) if token in tokenizer.added_tokens_decoder] or stop_tokens(model)
+    model.generation_config.eos_token_id = tokens[0] if len(tokens) == 1 else tokens or None
 
 
 def byte_tokenizer() -> Any:
