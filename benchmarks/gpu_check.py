@@ -52,7 +52,7 @@ FURTHER = {
 OTHERS = {
     "depthwise": ("--precision bf16 --batch 64", "8,14x14,13x13 --batch 2 --repeats 1"),
     "activations": ("", "--help"),
-    "registration": ("", "--batch 1 --repeats 1 --peers straightforward"),
+    "registration": ("", "--batch 2 --repeats 1 --peers straightforward"),
     "inpainting": ("", "--size 64 --depth 1 --rounds 1 --repeats 1"),
     "self_supervised": ("", "clustering --features 2000 --iterations 1 --rounds 1"),
     "language_model": ("--cases offload", "--help"),

@@ -51,11 +51,11 @@ class Jpeg(NamedTuple):
 
 def plain_jpeg(images: ImageSet, index: int) -> Jpeg | None:
     """The sample's file, if it is a whole, upright, baseline YCbCr JPEG. Decoders treat other kinds differently."""
-    if not isinstance(images, ListedImages) or type(images).decode not in (ListedImages.decode, WebDataset.decode):
+    if not (isinstance(images, ListedImages) and _decodes_as_built_in(type(images))):
         return None
-    with suppress(Exception), open(images.file_of(index), "rb") as file:  # the ordinary way will name the fault
-        whole = 0, os.fstat(file.fileno()).st_size
-        offset, length = images.listing.places[index, 1:].tolist() if isinstance(images, WebDataset) else whole
+    path, offset = images.place(index)
+    with suppress(Exception), open(path, "rb") as file:  # the ordinary way will name the fault
+        length = int(images.sizes()[index]) if isinstance(images, WebDataset) else os.fstat(file.fileno()).st_size
         if length > MAX_JPEG_BYTES:
             return None
         stream = io.BytesIO(data := os.pread(file.fileno(), length, offset))
@@ -72,6 +72,11 @@ def plain_jpeg(images: ImageSet, index: int) -> Jpeg | None:
         ):
             return Jpeg(index, data, (header.height, header.width))
     return None
+
+
+def _decodes_as_built_in(kind: type[ListedImages]) -> bool:
+    """A user's subclass may change the pixels as it reads them."""
+    return kind.decode is ListedImages.decode and kind.with_alpha in (ListedImages.with_alpha, WebDataset.with_alpha)
 
 
 def decodes_on(images: ImageSet, device: torch.device) -> bool:

@@ -131,6 +131,8 @@ def test_a_set_with_its_own_way_of_sampling_is_left_to_the_workers():
 def write_odd_jpegs(root):
     """Samples 0 to 4 are plain JPEGs. The others are not."""
     files = sorted(write_folder(root, "jpg").rglob("*.jpg"))
+    for seed, file in enumerate(files[:5]):  # decoders differ most in how they enlarge subsampled colours
+        picture(seed, 40 + seed, 64 - seed).save(file, subsampling=0)
     (exif := Image.Exif())[274] = 2
     picture(5).save(files[5], exif=exif)
     picture(6).convert("CMYK").save(files[6])
@@ -152,6 +154,12 @@ def test_only_plain_jpegs_are_left_to_the_device(tmp_path):
     for dataset in (ImageFolder(root=tmp_path / "images"), WebDataset(root=tmp_path / "all.tar")):
         found = [plain_jpeg(dataset, index) for index in range(12)]
         assert [jpeg.data for jpeg in found[:5]] == [file.read_bytes() for file in files[:5]] and not any(found[5:])
+
+
+@pytest.mark.parametrize("method", ["decode", "with_alpha"])
+def test_a_subclass_with_its_own_decoding_keeps_it(tmp_path, method):
+    own = type("Own", (ImageFolder,), {method: lambda self, index: np.zeros((8, 8, 3), np.uint8)})
+    assert plain_jpeg(ImageFolder(root=write_folder(tmp_path, "jpg")), 0) and not plain_jpeg(own(root=tmp_path), 0)
 
 
 @pytest.mark.parametrize(("views", "share", "workers"), [(0, 1.0, 0), (0, 0.5, 1), (2, 1.0, 1)])
