@@ -23,7 +23,7 @@ from dstrain.cli.request import read_config, read_flags
 from dstrain.cli.train import request_for
 from dstrain.config import given
 from dstrain.config.loading import finish_config, with_bases
-from dstrain.errors import StopRequestedError, UserError
+from dstrain.errors import RunError, StopRequestedError, UserError, name_some
 from dstrain.ops import ranks
 from dstrain.report.console import LOGGER
 from dstrain.report.folder import METRICS, SUMMARY
@@ -143,14 +143,24 @@ def _free_name(flags: argparse.Namespace) -> str:
 
 
 def _take_weights(model: nn.Module, folder: Location) -> None:
-    weights = open_weights(folder / "model.safetensors")
-    for name, tensor in model.state_dict().items():
-        if weights.shapes.get(name) != tuple(tensor.shape):
-            LOGGER.warning(f"The task has changed the model, so yours is left as it was. The weights are in {folder}")
-            return
-    for name, tensor in model.state_dict().items():
+    """A task may have taken layers from its copy, such as a classifier, or added some. Those of `model` that were
+    trained get their weights."""
+    weights, own = open_weights(folder / "model.safetensors"), model.state_dict()
+    shared = {name: tensor for name, tensor in own.items() if weights.shapes.get(name) == tuple(tensor.shape)}
+    lacking, added = (
+        [name for name in own if name not in shared],
+        [name for name in weights.shapes if name not in shared],
+    )
+    if lacking and added:
+        raise RunError(
+            f"The run has finished, and its weights are in {folder}. They do not fit your model, which is left as it "
+            f"was: the task has put {name_some(added)} in place of {name_some(lacking)}."
+        )
+    for name, tensor in shared.items():
         weights.read_into(name, 0, values := torch.empty(tensor.numel(), dtype=tensor.dtype))
         tensor.copy_(values.view_as(tensor))
+    if lacking:
+        LOGGER.info(f"The task does not train {name_some(lacking)}, so your model keeps its values for them.")
 
 
 def _result(folder: Location, phase: str, evaluated: Location | None) -> Result:

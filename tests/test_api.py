@@ -20,7 +20,7 @@ import dstrain
 from dstrain.cli import export
 from dstrain.data.cache import PixelCache
 from dstrain.engine import doctor
-from dstrain.errors import STOP_SIGNALS, UserError
+from dstrain.errors import STOP_SIGNALS, RunError, UserError
 from dstrain.report import reporter, trackers
 from dstrain.tasks.classification import Classification
 
@@ -226,3 +226,20 @@ def test_doctor_finds_a_device_that_miscalculates(monkeypatch):
 def test_doctor_passes_a_gpu():
     device = torch.device("cuda", 0)
     assert [check(device).state for check in (doctor.devices, doctor.matrix_products)] == ["ok", "ok"]
+
+
+class Headless(Classification):
+    def __init__(self, model, new_head=False):
+        model[1] = torch.nn.Sequential(torch.nn.Linear(4, 2)) if new_head else torch.nn.Identity()
+        super().__init__(model)
+
+
+def test_a_model_gets_the_trained_weights_though_the_task_drops_its_head():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Linear(4, 2))
+    data, head = [(torch.ones(2) * n, n % 2) for n in range(8)], model[1].weight.clone()
+    settings = {"dataloader": {"global_batch_size": 4, "num_workers": 0}, "solver": {"max_epochs": 1}}
+    result = dstrain.train(settings, model=model, train_set=data, task=Headless)
+    assert torch.equal(model[0].weight, load_file(Path(result.folder, "model.safetensors"))["0.weight"])
+    assert torch.equal(model[1].weight, head)
+    with pytest.raises(RunError, match=r"1\.0\.weight in place of 1\.weight"):
+        dstrain.train(settings, {"task.params.new_head": True}, model=model, train_set=data, task=Headless)

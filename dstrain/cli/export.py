@@ -37,8 +37,10 @@ def main(arguments: Sequence[str]) -> None:
     source, output = Location.parse(flags.checkpoint), Location.parse(flags.output)
     if not (to_onnx := output.name.lower().endswith(".onnx")) and not output.name.endswith(".safetensors"):
         raise UserError(f"{output} should end in .safetensors or .onnx.")
-    if (output.exists() if to_onnx else weight_files(output)) and not flags.force:
-        raise UserError(f"{output} exists. Choose another name, or add --force.")
+    # Above 2 GB, an ONNX model has its weights in a second file.
+    names = [output, output.parent / f"{output.name}.data"] if to_onnx else weight_files(output)
+    if (taken := [file for file in names if file.exists()]) and not flags.force:
+        raise UserError(f"{taken[0]} exists. Choose another name, or add --force.")
     if to_onnx:
         difference = _write_onnx(source, output, flags)
         LOGGER.info(
