@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from dstrain.config.secrets import hide_in_text
+from dstrain.config.secrets import hide_in_address
 from dstrain.errors import UserError, needing_extra
 
 UNFINISHED = ".partial"
@@ -47,10 +47,10 @@ class Location:
             # Other ranks and jobs write there too, so no listing may be remembered.
             return cls(*fsspec.url_to_fs(address, use_listings_cache=False))
         except (ImportError, ValueError) as error:
-            raise UserError(f"Cannot use {hide_in_text(address)}: {error}") from None
+            raise UserError(f"Cannot use {hide_in_address(address)}: {error}") from None
 
     def __str__(self) -> str:
-        return self.path if self.is_local else hide_in_text(self.fs.unstrip_protocol(self.path))
+        return self.path if self.is_local else hide_in_address(self.fs.unstrip_protocol(self.path))
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self.fs, f"{self.path.rstrip('/')}/{name}", self.guard)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from dstrain.cli.flags import Parser, find_targets_here, parse_value
 
-_OPTION = re.compile(r"--([a-z_]\w*)(?:=(.*))?", re.DOTALL)
+_OPTION = re.compile(r"--([a-z_][\w.]*)(?:=(.*))?", re.DOTALL)
 
 
 def main(arguments: Sequence[str]) -> None:
-    usage = "%(prog)s RUN INPUT... [--load_path PATH] [--output FOLDER] [--option value ...]"
+    usage = "%(prog)s RUN INPUT... [--load_path PATH] [--output FOLDER] [--option value ...] [--dotted.key value]"
     parser = Parser("predict", "Apply a trained model. docs/tasks.md lists each task's inputs and options.", usage)
     parser.add_argument("run", help="a run's folder, or a config file together with --load_path")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or prompts, as the task takes them")

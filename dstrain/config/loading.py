@@ -10,11 +10,13 @@ import hjson
 from pydantic import ValidationError
 
 from dstrain.config.bundled import deepspeed_configs
+from dstrain.config.environment import KeyPath, expand
 from dstrain.config.files import Files, locate, read_text
 from dstrain.config.problems import describe
 from dstrain.config.remote import Fetched, refuse, require_harmless, unmarked
+from dstrain.config.saved_form import LoadedConfig
 from dstrain.config.schema import Config
-from dstrain.config.secrets import HIDDEN, hide_in_text, leaves
+from dstrain.config.secrets import has_hidden, hide_in_text, leaves, remember_secrets
 from dstrain.errors import UserError, suggest
 
 _LENGTHS = {"max_epochs": "max_iterations", "max_iterations": "max_epochs"}
@@ -43,18 +45,26 @@ def finish_config(tree: dict[str, Any], overrides: Overrides, origin: str, *, tr
         refuse(layout, "deepspeed names a local file")
     for key, value in overrides:
         if key.startswith("deepspeed.") and isinstance(layout := tree.get("deepspeed", "auto"), str):
+            layout = str(expand(layout, {}, trusted=trusted, path=("deepspeed",)))
             tree["deepspeed"] = {} if layout == "auto" else read_deepspeed_json(layout)
         _override(tree, key, value)
     if not trusted:
         require_harmless(tree)
-    tree = unmarked(tree)
-    if hidden := [key for key, value in leaves(tree) if HIDDEN in str(value) and key != "load_path"]:
-        raise UserError(f"{origin} was saved without its credentials. Give {', '.join(hidden)} on the command line.")
+    references: dict[KeyPath, str] = {}
+    tree = unmarked(expand(tree, references, trusted=trusted))
+    remember_secrets(tree)
+    if hidden := [key for key, value in leaves(tree) if has_hidden(value) and key != "load_path"]:
+        raise UserError(
+            f"{origin} was saved without its credentials. Give {', '.join(hidden)} on the command line (for predict, "
+            f"as --{hidden[0]} VALUE), or write ${{env:NAME}} in that file to take a value from the environment."
+        )
     try:
-        return Config.model_validate(tree)
+        config = LoadedConfig.model_validate(tree)
     except ValidationError as error:
         where = f"{origin} or its overrides" if overrides else origin
         raise UserError(f"In {where}:\n{describe(error, Config, tree)}") from None
+    config.note_references(references)
+    return config
 
 
 def read_deepspeed_json(name_or_path: str) -> dict[str, Any]:

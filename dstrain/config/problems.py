@@ -6,7 +6,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from dstrain.config.secrets import is_secret
+from dstrain.config.secret_names import is_secret
+from dstrain.config.secrets import hide_secrets
 from dstrain.errors import suggest
 
 
@@ -15,7 +16,7 @@ def describe(error: ValidationError, annotation: Any, value: Any, prefix: str = 
     causes: dict[str, list[str]] = {}
     found: dict[str, str] = {}
     for problem in error.errors():
-        path = _key_path(problem["loc"], value)
+        path = [hide_secrets(name) for name in _key_path(problem["loc"], value)]
         if problem["type"] == "missing":
             path.append(str(problem["loc"][-1]))
         key = ".".join(filter(None, [prefix, *path])) or "the config"
@@ -26,8 +27,9 @@ def describe(error: ValidationError, annotation: Any, value: Any, prefix: str = 
         else:
             cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
             cause = "should be a mapping" if problem["type"] == "model_type" else cause
-            shown = not isinstance(problem["input"], dict) and not is_secret(key.rpartition(".")[2])
-            found[key] = f" (found {problem['input']!r:.80})." if shown else "."
+            wrong = problem["input"]
+            shown = not (isinstance(wrong, dict) or any(is_secret(name, wrong) for name in key.split(".")))
+            found[key] = f" (found {hide_secrets(wrong)!r:.80})." if shown else "."
         causes.setdefault(key, []).append(cause)
     return "\n".join(f"{key}: {', or '.join(dict.fromkeys(why))}{found.get(key, '')}" for key, why in causes.items())
 

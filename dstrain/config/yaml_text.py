@@ -120,7 +120,9 @@ def parse_yaml(text: str, origin: str) -> Any:
 def compose(text: str, origin: str, composition: Composition) -> yaml.Node | None:
     if origin.partition("?")[0].lower().endswith(".json"):
         text = text.replace("\t", " ")  # the only white space that JSON allows and YAML does not
-    with _told(origin, " The text has a no-break space, which is not a space to YAML." * ("\xa0" in text)):
+    hint = " The text has a no-break space, which is not a space to YAML." * ("\xa0" in text)
+    hint += " Within { } or [ ], ${env:NAME} needs quotes." * bool(re.search(r"[{\[].*[ \[]\$\{", text))
+    with _told(origin, hint):
         return _Loader(text, origin, composition).get_single_node()
 
 
@@ -152,9 +154,20 @@ def _told(origin: str, hint: str = "") -> Iterator[None]:
     except yaml.MarkedYAMLError as error:
         place = place_of(error.problem_mark) if error.problem_mark else hide_in_text(origin)
         tabs = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise UserError(f"{place}: {error.problem}.{tabs}{hint}") from None
-    except (yaml.YAMLError, ValueError, KeyError) as error:
+        raise UserError(f"{place}: {_without_value(str(error.problem))}.{tabs}{hint}") from None
+    except yaml.YAMLError as error:
         raise UserError(f"{hide_in_text(origin)}: {error}") from None
+    except (ValueError, KeyError, AttributeError):  # their messages repeat the value
+        raise UserError(f"{hide_in_text(origin)}: a value does not fit its tag, such as !!int.") from None
+
+
+def _without_value(problem: str) -> str:
+    """YAML quotes what it took for an alias or a tag, which may be a password that starts with * or !."""
+    if found := re.match(
+        r"(found undefined (alias|tag handle)|could not determine a constructor for the tag) ", problem
+    ):
+        return f"{found[1].replace('for the tag', 'for a tag')}. Put quotes around text that starts with * or !"
+    return problem
 
 
 def dump_yaml(value: Any) -> str:

@@ -26,6 +26,7 @@ from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.lock import Lock, lock_folder
 from dstrain.checkpoint.saved_config import CONFIG, ENVIRONMENT, INPUTS, SUMMARY
 from dstrain.checkpoint.shelf import Shelf
+from dstrain.config.saved_form import saved_tree
 from dstrain.config.schema import Config
 from dstrain.config.secrets import hide_secrets
 from dstrain.config.yaml_text import dump_yaml
@@ -208,7 +209,7 @@ def model_description(config: Config, inputs: Inputs) -> dict[str, str]:
     """The files from which a run's model can be built again, by name."""
     classes = json.dumps(inputs.classes, indent=2, ensure_ascii=False)
     return {
-        CONFIG: dump_yaml(hide_secrets(config.model_dump(mode="json"))),
+        CONFIG: dump_yaml(saved_tree(config)),
         INPUTS: json.dumps(asdict(inputs), ensure_ascii=False),
     } | ({"configs/classes.json": classes} if inputs.classes else {})
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from dstrain.checkpoint.manifest import WEIGHTS
 from dstrain.checkpoint.reader import Checkpoint
+from dstrain.config.saved_form import comparable_settings, identifying_settings
 from dstrain.config.schema import Config
-from dstrain.config.secrets import hide_secrets, leaves
 from dstrain.data.contents import CONTENTS
 from dstrain.data.images import ImageSet
 from dstrain.data.loader import fingerprint
@@ -33,7 +33,7 @@ def describe_run(config: Config, assembly: Assembly) -> dict[str, Any]:
     }
     if assembly.val_set is not None:
         facts["the validation set's"] = fingerprint(assembly.val_set)
-    settings = dict(leaves(hide_secrets(config.model_dump(mode="json", exclude={"deepspeed"}))))
+    settings = identifying_settings(config)
     described = {f"{subject} {name}": value for subject, values in facts.items() for name, value in values.items()}
     if isinstance(assembly.given_sets["train"], ImageSet):
         settings.pop("dataloader.train.target")  # its fingerprint tells, so a folder may be replaced by its pack
@@ -45,7 +45,7 @@ def require_same_run(checkpoint: Checkpoint, now: dict[str, Any], shapes: dict[s
     """Refuse a changed model or training set. Returns whether scores from before are comparable with new ones."""
     saved = {name.removeprefix(WEIGHTS): shape for name, shape in checkpoint.shapes.items() if name.startswith(WEIGHTS)}
     then = checkpoint.manifest.state["identity"]
-    facts, settings = _changed_facts(then, now), _changes(then["settings"], now["settings"])
+    facts, settings = _changed_facts(then, now), _changes(*comparable_settings(then["settings"], now["settings"]))
     if "the training set's packing" in now["facts"]:  # that fact tells whether a text's rows have changed
         settings = {key: change for key, change in settings.items() if key not in _TEXT_LENGTHS}
     fatal = [f"{name} {change}" for name, change in _changes(saved, shapes).items()]

@@ -1,5 +1,6 @@
 """A finished run as a plain model on one device."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -12,10 +13,10 @@ from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.matching import fill_module
 from dstrain.checkpoint.saved_config import CONFIG, saved_settings
 from dstrain.checkpoint.weights import open_weights
-from dstrain.config.loading import finish_config, load_config
+from dstrain.config.loading import Overrides, finish_config, load_config
 from dstrain.config.remote import marked
 from dstrain.config.schema import Component, Config
-from dstrain.config.secrets import HIDDEN
+from dstrain.config.secrets import has_hidden
 from dstrain.config.targets import check_params
 from dstrain.data.images import ImageSet
 from dstrain.data.synthetic import AbsentPhotos
@@ -29,16 +30,21 @@ from dstrain.tasks.services import Inputs, Prediction
 
 _FILE_SOURCES = ("image_folder", "image_list", "webdataset", "packed")
 
+log = logging.getLogger(__name__)
 
-def open_run(run: str, load_path: str | None, trusted: bool = False) -> tuple[Config, Task, Inputs]:
-    """The task of a run's folder or of a config file, in evaluation mode and with its model's weights."""
+
+def open_run(
+    run: str, load_path: str | None, trusted: bool = False, overrides: Overrides | None = None
+) -> tuple[Config, Task, Inputs]:
+    """The task of a run's folder or of a config file, in evaluation mode and with its model's weights. A caller that
+    uses the task, and not only its model, gives `overrides`, if only an empty list."""
     place = Location.parse(run)
     if place.is_file():
         if not load_path:
             raise UserError(f"{place} is a file. Give a run's folder, or a config together with --load_path.")
-        config = load_config(run, trusted=trusted)
+        config = load_config(run, overrides or [], trusted=trusted)
     elif (place / CONFIG).exists():
-        config = _saved_config(place, trusted)
+        config = _saved_config(place, trusted, overrides)
     else:
         raise UserError(f"{place} {f'is no run: it has no {CONFIG}' if place.exists() else 'does not exist'}.")
     weights = open_weights(Location.parse(load_path) if load_path else place)
@@ -81,22 +87,28 @@ class _StandIn(AbsentPhotos):
         self.set_up(np.arange(len(self.names)), self.names)
 
 
-def _saved_config(run: Location, trusted: bool) -> Config:
+def _saved_config(run: Location, trusted: bool, overrides: Overrides | None) -> Config:
     origin, tree = str(run / CONFIG), saved_settings(run)
     if isinstance(tree, dict) and (run / INPUTS).exists():
         # Only the task and the model are built, so credentials that were hidden elsewhere are not missed.
         tree = {key: tree[key] for key in ("seed", "task", "model") if key in tree} | {"dataloader": {}}
-        if isinstance(task := tree.get("task"), dict) and isinstance(params := task.get("params"), dict):
-            task["params"] = {name: value for name, value in params.items() if HIDDEN not in str(value)}
+        if overrides is None and isinstance(task := tree.get("task"), dict):
+            for name in [name for name, value in task.get("params", {}).items() if has_hidden(value)]:
+                del task["params"][name]
+                log.info(
+                    f"task.params.{name} was not saved. Only the model is needed, so the task is built without it."
+                )
     if not (run.is_local or trusted):
         tree = marked(tree, origin)
-    return finish_config(tree, [], origin, trusted=trusted)
+    return finish_config(tree, overrides or [], origin, trusted=trusted)
 
 
 def predict(
     run: str, load_path: str | None, inputs: list[str], output: Path, options: dict[str, Any], trusted: bool = False
 ) -> Iterator[str]:
-    config, task, trained_on = open_run(run, load_path, trusted)
+    """Of `options`, those with dotted names override the config."""
+    config, task, trained_on = open_run(run, load_path, trusted, [item for item in options.items() if "." in item[0]])
+    options = {name: value for name, value in options.items() if "." not in name}
     if type(task).predict is Task.predict:
         raise UserError(f"The task {config.task.target} has no predict().")
     try:
