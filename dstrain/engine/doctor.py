@@ -30,6 +30,7 @@ OFFLOADED_BYTES_PER_PARAMETER = 16
 EXTRAS = {
     "s3": ["s3fs"],
     "lm": ["transformers", "peft"],
+    "fp8": ["torchao"],
     "meshes": ["trimesh", "h5py"],
     "metrics": ["torchmetrics"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],
