@@ -47,6 +47,12 @@ SECRET_VALUES = [
     [["Authorization", S]],
     [{"name": "DB_PASSWORD", "value": S}],
     {"auth": ["me", S]},
+    {"auth_header": f"Basic {S}"},
+    {"vendor_key": f"live_{S}0aB1"},
+    {"tokens": [f"{S}0aB1"]},
+    {"dsn": f"me:{S}@tcp(db:3306)/x"},
+    f"sv=2020&sig={S}0aB1%3D",
+    f"Basic {S}0aB=",
     {f"password:{S}": None},
 ]
 TEMPLATE = (
@@ -57,6 +63,10 @@ HARMLESS = {
     "chat_template": TEMPLATE,
     "prompts": ["Cookie: how do I bake one?", "The bearer of bad news", "Is https://example.com/a?page=2 my password?"],
     "files": ["https://h.example/a.csv?download=true", "abfs://data@me.dfs.example/a", "ssh://git@h.example/a"],
+    "root": "s3://bucket/year=2024/token=train/x",
+    "response_token": "### Response:",
+    "weights_key": "state_dict_ema_0999",
+    "sort_key": "resnet50.layer4",
     "classes": ["cookie", "cake"],
     "class_weights": {"pass": 2, "cookie": 0.5},
     "image_token": "IMG",

@@ -16,18 +16,29 @@ _ANYWHERE = re.compile(
     r"|(access|api|auth|bearer|hf|refresh|session)_?token|conn(ection)?_?str(ing)?)s?(_|$)"
 )
 _AT_THE_END = re.compile(
-    rf"((^|_)(o?auth|bearer|cookies?|creds?|jwt|pat|pw|sas|webhook(_url)?)|pwd|(^|({_ACCOUNTS})_?)pass)$"
+    rf"((^|_)(o?auth(_header)?|bearer|cookies?|creds?|jwt|pat|pw|sas|webhook(_url)?)|pwd|(^|({_ACCOUNTS})_?)pass)$"
 )
 _TOKEN = re.compile(r"token(_(value|string|prod|dev))?$")
 # Such a setting describes a credential, or says where one is kept.
 _ABOUT_A_SECRET = re.compile(
-    r"_(arn|column|dir|enabled|env|field|file|header|len(gth)?|method|mode|name|path|provider|scheme|size|type|var)$"
+    r"_(arn|column|dir|enabled|env|field|file|len(gth)?|method|mode|name|path|provider|scheme|size|type|var)$"
 )
 _VOCABULARY = re.compile(
-    r"(^|_)(audio|begin|bo[ist]|class|cls|eo[dimst]|end|image|img|mask|pad(ding)?|per|placeholder|prefix|reg|sep|special"
-    r"|start|stop|suffix|think|trigger|unk|video|vision)_token$"
+    r"(^|_)(audio|begin|blank|bo[ist]|class|cls|delimiter|eo[dimst]|end|ignore|image|img|instruction|mask|pad(ding)?|per"
+    r"|placeholder|prefix|reg|response|sep|special|start|stop|suffix|think|trigger|unk|video|vision)_token$"
 )
-_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|\W*|\d{1,6}(\.\d*)?", re.DOTALL)
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|\W*|#+ .*|\d{1,6}(\.\d*)?", re.DOTALL)
+# Names that are often harmless, such as label_key, each with the form of a value that is not.
+_DOUBTFUL = [
+    (
+        re.compile(r"(^|_)(keys?|tokens?|sig|signature|session_?id|sid|otp)(_|$)"),
+        re.compile(r"\[?'?[\w+/-]{0,40}?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12}"),
+    ),
+    (
+        re.compile(r"(^|_)(conn|connection|database|db|dsn|login|uri|url)$"),
+        re.compile(r"[\w.-]+[:/][^\s/@]+@"),  # a login before a host, as MySQL's and Oracle's drivers take it
+    ),
+]
 
 
 def is_secret(name: Any, value: Any) -> bool:
@@ -42,5 +53,7 @@ def is_secret(name: Any, value: Any) -> bool:
         return True
     if _AT_THE_END.search(words):
         return not is_number or value >= 1000
+    if any(names.search(words) and form.match(str(value)) for names, form in _DOUBTFUL):
+        return True
     # A language model has tokens too.
     return bool(_TOKEN.search(words) and not (_VOCABULARY.search(words) or _SPECIAL_TOKEN.fullmatch(str(value))))

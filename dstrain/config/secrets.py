@@ -22,12 +22,13 @@ _KNOWN_FORMS = re.compile(
     r"|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{35}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(-----END [A-Z ]*PRIVATE KEY-----)?"
     r"|(?<=[Bb]earer )(?=[\w.~+/-]*[\d_-])[\w.~+/-]{6,}=*"
+    r"|(?<=Basic )(?=[A-Za-z+/]*[\d=])[A-Za-z\d+/]{12,}=*"
     r"|(?<=hooks\.slack\.com/)[\w/-]+|(?<=/api/webhooks/)[\w/-]+|(?<=api\.telegram\.org/bot)[\w:-]+"
 )
 _QUOTED = r"\"[^\"\n]*\"|'[^'\n]*'"
 # A name and its value within a text: as in a connection string, a command line, JSON, and an HTTP header.
 _NAMED_VALUES = [
-    re.compile(rf"(?<![\w-])([\w-]{{1,64}})=(?=({_QUOTED}|\{{[^}}\n]*\}}|[^\s;&'\"]{{1,2000}}))"),
+    re.compile(rf"(?<![\w/-])([\w-]{{1,64}})=(?=({_QUOTED}|\{{[^}}\n]*\}}|[^\s;&'\"]{{1,2000}}))"),
     re.compile(rf"(?<![\w-])--([\w-]{{1,64}}) +(?=({_QUOTED}|[^\s-]\S*))"),
     re.compile(rf"[\"']([\w-]{{1,64}})[\"']: *(?=({_QUOTED}))"),
     re.compile(r"\b(Authorization|Cookie(?=: *[\w-]+=)|X-[\w-]{1,64}): *(?=([^\n'\"]+))", re.IGNORECASE),
@@ -115,7 +116,7 @@ def _remember(value: Any) -> None:
 
 
 def _is_secret_entry(key: Any, mapping: dict[Any, Any]) -> bool:
-    if key == "key" and "secret" in mapping:  # the other half of an S3 login
+    if key == "key" and mapping.keys() & {"secret", "token", "endpoint_url"}:  # the other half of an S3 login
         return bool(mapping[key])
     return is_secret(mapping.get("name", mapping.get("key")) if key == "value" else key, mapping[key])
 

@@ -163,6 +163,8 @@ def _told(origin: str, hint: str = "") -> Iterator[None]:
 
 def _without_value(problem: str) -> str:
     """YAML quotes what it took for an alias or a tag, which may be a password that starts with * or !."""
+    if problem.lower().endswith("'!env'"):
+        return "to take a value from the environment, write ${env:NAME}"
     if found := re.match(
         r"(found undefined (alias|tag handle)|could not determine a constructor for the tag) ", problem
     ):
