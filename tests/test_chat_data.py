@@ -168,6 +168,26 @@ def test_a_tool_call_may_have_a_stop_token_of_its_own(shown):
     assert ChatFormat(tokenizer_with(source)).usual_stops() == [END, "<u>", "<t>"]
 
 
+@pytest.mark.parametrize(
+    ("printed", "expected"),
+    [
+        ("m.content | tojson", '{"at": "six", "n": 6}'),
+        ("m.content", '{"at": "six", "n": 6}'),
+        ("'' + m.content", '{"at": "six", "n": 6}'),
+        ("(m.content | string)[:8]", '{"at": "'),
+        ("m.content | string | length", "21"),
+    ],
+)
+def test_a_tools_result_is_not_learned_however_it_is_printed(shown, printed, expected):
+    source = template(
+        "<a>{{ m.content }}" + CALLS + "<e>", "<u>{{ m.content if m.role == 'user' else " + printed + " }}<e>"
+    )
+    record = replying(tool_calls=[call()])
+    record["messages"] += [{"role": "tool", "content": {"at": "six", "n": 6}}, {"role": "assistant", "content": "b"}]
+    (text,) = shown(source, record, drop_unprinted="string" in printed)
+    assert text == f'<u>q<e><a>[<c>tide {{"at": "é"}}</c><e>]<u>{expected}<e><a>[b<e>]'
+
+
 def test_replies_that_follow_each_other_or_open_the_chat(shown):
     messages = [{"role": "assistant", "content": "a"}, {"role": "assistant", "tool_calls": [call()]}] * 2
     both = '<a>[a<e>]<a>[<c>tide {"at": "é"}</c><e>]'

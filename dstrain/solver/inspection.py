@@ -1,6 +1,7 @@
 """Describing a data set's samples for `dstrain inspect`. No weights are read."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -25,7 +26,9 @@ def inspect_samples(config: Config, split: str) -> Iterator[Sample]:
         raise UserError(f"dataloader.{split}: is required.")
     if split == "train":
         config.dataloader.val = None
-    assembly = assemble(config, pretrained=False, building=parameters_on_meta, only_planning=True)
+    # Language models may be too large to build. Other models may compute with their weights while they are built.
+    building = parameters_on_meta if config.model.target.startswith("hf:") else nullcontext
+    assembly = assemble(config, pretrained=False, building=building, only_planning=True)
     task, given = assembly.task, assembly.given_sets[split]
     try:
         if show_records := getattr(task, "show_records", None):

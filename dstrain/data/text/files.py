@@ -19,7 +19,7 @@ _OTHER_FORMATS = (
     *(".zst", ".zstd", ".lz4", ".zip", ".7z", ".tar", ".tgz"),
 )
 _ENDINGS = tuple(kind + compression for kind in JSON + _TEXT + _OTHER_FORMATS for compression in ("", *COMPRESSIONS))
-_DESCRIPTION = re.compile(r"(readme|licen[cs]e)([-_.]\w+)?\.(md|rst|txt)|dataset_(infos?|dict)\.json", re.IGNORECASE)
+_DESCRIPTION = re.compile(r"(readme|licen[cs]e)(([-_.]\w+)?\.(md|rst|txt))?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 
 
 def find_files(patterns: Sequence[str]) -> list[Path]:

@@ -8,6 +8,8 @@ from typing import Any
 from dstrain.errors import UserError
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
+IS_JSON = "content is JSON"
+"""A key of a tool's message whose content was an object with strings in it, and is now that object's JSON."""
 _ROLES = ("system", "user", "assistant")
 # The keys by which data sets say that a reply is only context, each with the value that says so.
 _SWITCHES = dict.fromkeys(["weight", "train", "training", "loss", "loss_mask"], False) | {"masked": True}
@@ -109,10 +111,13 @@ def _read_message(given: Any, place: str) -> Message:
         message["tool_calls"] = [_read_call(call, place) for call in calls]
     if calls or any(message.get(key) for key in REASONING):
         message.setdefault("content", "")
-    if isinstance(parts := message.get("content"), list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-            raise UserError(f"{place} has a part that is not text.")
-        message["content"] = "".join(part["text"] for part in parts)
+    content = message.get("content", "")
+    if isinstance(content, list) and content and all(map(_is_text_part, content)):
+        message["content"] = "".join(part["text"] for part in content)
+    elif message.get("role") == "tool" and not isinstance(content, str):
+        message |= {"content": (text := json.dumps(content, ensure_ascii=False)), IS_JSON: '"' in text}
+    elif isinstance(content, list):
+        raise UserError(f"{place} has a part that is not text, or none.")
     if not all(isinstance(message.get(key), str) for key in ("role", "content")):
         raise UserError(f"{place} needs a 'role' and a 'content', both strings.")
     for key in REASONING:
@@ -123,6 +128,12 @@ def _read_message(given: Any, place: str) -> Message:
         # A template would print it as it is, and a misspelt assistant's reply would not be learned.
         raise UserError(f"{place} has the role '{role}'. Did you mean '{close[0]}'?")
     return message | {"role": role}
+
+
+def _is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, dict) and isinstance(part.get("text"), str) and str(part.get("type", "text")).endswith("text")
+    )
 
 
 def _read_call(call: Any, place: str) -> dict[str, Any]:

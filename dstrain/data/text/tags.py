@@ -11,7 +11,7 @@ from itertools import accumulate
 from os.path import commonprefix
 from typing import NamedTuple
 
-from dstrain.data.text.messages import REASONING, Message
+from dstrain.data.text.messages import IS_JSON, REASONING, Message
 
 # Digits pass unchanged through filters that escape text or change its case.
 _PREFIX = "8305172946"
@@ -38,7 +38,10 @@ def tag_messages(messages: list[Message]) -> list[Message]:
     for index, message in enumerate(messages):
         thoughts = [key for key in REASONING if message.get(key, "").strip()]
         changes = {key: _tag_text(message[key], index, Kind.REASONING_START) for key in thoughts}
-        if message["content"].strip() or not (thoughts or "tool_calls" in message or message["role"] == "system"):
+        if message.get(IS_JSON):  # it stays valid with the tags in its last string
+            head, quote, rest = message["content"].rpartition('"')
+            changes["content"] = head + _tag_text("", index, Kind.CONTENT_START) + quote + rest
+        elif message["content"].strip() or not (thoughts or "tool_calls" in message or message["role"] == "system"):
             changes["content"] = _tag_text(message["content"], index, Kind.CONTENT_START)
         tagged.append(message | changes)
     return tagged

@@ -6,7 +6,7 @@ from datetime import datetime
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from dstrain.data.text.messages import Message, function_of, with_arguments
+from dstrain.data.text.messages import IS_JSON, Message, function_of, with_arguments
 from dstrain.errors import needing_extra
 
 with needing_extra("lm"):
@@ -21,6 +21,7 @@ _TODAY, _DATE = re.compile(r"""strftime_now\(\s*(['"][^'"]*['"])\s*\)"""), datet
 
 _QUESTION, _THOUGHT, _FIRST, _LAST, _NEXT = (f"Sample{number}" for number in range(5))
 _ANSWER = {"role": "assistant", "content": _LAST}
+_RESULT = {"role": "tool", "name": "route", "tool_call_id": "call00000"}
 _PROPERTIES = {name: {"type": "string", "description": "A place."} for name in "ab"}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["a", "b"]}
 _TOOLS = [{"type": "function", "function": {"name": "route", "description": "Finds it.", "parameters": _PARAMETERS}}]
@@ -41,13 +42,7 @@ class Template:
         self._variables = tokenizer.special_tokens_map | variables
         self._added = any_of(list(filter(str.strip, tokenizer.get_added_vocab())))
         self._units = re.compile(rf"{self._added.pattern}|<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
-        self._arguments_as_text = self._content_as_parts = False
-        if _LAST not in self._sample(_ANSWER):  # as with templates for images and text
-            self._content_as_parts = True
-            self._content_as_parts = _LAST in self._sample(_ANSWER)
-        called = self._sample(_calling(_LAST))
-        self._arguments_as_text = not called or f"'b': '{_LAST}'" in called  # Python's spelling, which is not JSON
-
+        self._choose_forms()
         asked, prompt = self._sample(), self._sample(prompt=True)
         self._prompt = prompt
         self.header = prompt[self._shared_length(asked, prompt) :]
@@ -65,17 +60,15 @@ class Template:
         self.stops += self.answer_ending.stops
         within += self._added.findall(self._written(self._sample(_calling(_FIRST, _LAST))))
         within += self._added.findall(self._written(self._sample(_calling(_LAST))))
-        result = {"role": "tool", "name": "route", "tool_call_id": "call00000"}
-        self.call_ending = self._ending(_calling(_LAST), result, [token for token in within if token not in self.stops])
+        self.call_ending = self._ending(
+            _calling(_LAST), _RESULT, [token for token in within if token not in self.stops]
+        )
         self.stops = list(dict.fromkeys(self.stops + self.call_ending.stops))
         self.stop_pattern = any_of(self.stops)
 
     def render(self, messages: list[Message], *, prompt: bool = False, source: str | None = None, **given: Any) -> str:
         """With `prompt`, the text ends where the assistant begins to write. `given` are `tools` and `documents`."""
-        if self._arguments_as_text:
-            messages = list(map(_with_arguments_as_text, messages))
-        if self._content_as_parts:
-            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        messages = list(map(self._in_form, messages))
         settings = self._variables | given | {"chat_template": source or self.source, "add_generation_prompt": prompt}
         rendered: Any = render_jinja_template([messages], **settings)
         return str(rendered[0][0])
@@ -86,6 +79,28 @@ class Template:
     def units(self, text: str) -> list[str]:
         """The text in parts that two renderings share whole or not at all: markers, words and other characters."""
         return self._units.findall(text)
+
+    def _choose_forms(self) -> None:
+        """Templates differ in the types that they print rightly. Some print an object as Python does, not as JSON."""
+        self._content_as_parts = self._arguments_as_text = self._results_as_objects = False
+        if _LAST not in self._sample(_ANSWER):  # as with templates for images and text
+            self._content_as_parts = True
+            self._content_as_parts = _LAST in self._sample(_ANSWER)
+        called = self._sample(_calling(_LAST))
+        self._arguments_as_text = not called or f"'{_LAST}'}}" in called
+        answered = self._sample(_calling(_LAST), _RESULT | {"content": {"way": _NEXT}})
+        self._results_as_objects = _NEXT in answered and f"'{_NEXT}'}}" not in answered
+
+    def _in_form(self, given: Message) -> Message:
+        message = dict(given)
+        if message.pop(IS_JSON, False) and self._results_as_objects:
+            message["content"] = json.loads(message["content"])
+        elif self._content_as_parts:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        if self._arguments_as_text and (calls := message.get("tool_calls")):
+            texts = [json.dumps(function_of(call)["arguments"], ensure_ascii=False) for call in calls]
+            message["tool_calls"] = list(map(with_arguments, calls, texts))
+        return message
 
     def _sample(self, *messages: Message, prompt: bool = False) -> str:
         """What follows a question when these messages do. It is empty if the template refuses them."""
@@ -135,10 +150,3 @@ def _calling(*places: str) -> Message:
     functions = [{"name": "route", "arguments": {"a": "Here", "b": place}} for place in places]
     calls = [{"id": f"call{n:05}", "type": "function", "function": function} for n, function in enumerate(functions)]
     return {"role": "assistant", "content": "", "tool_calls": calls}
-
-
-def _with_arguments_as_text(message: Message) -> Message:
-    if "tool_calls" not in message:
-        return message
-    texts = [json.dumps(function_of(call)["arguments"], ensure_ascii=False) for call in message["tool_calls"]]
-    return message | {"tool_calls": list(map(with_arguments, message["tool_calls"], texts))}

@@ -40,7 +40,6 @@ class Export:
         """`changes_base` says that the model under the adapters has other settings than the published one."""
         output, files = self._solver.output, dict(self._tokenizer_files)
         if self._adapters:
-            ranks.barrier()
             step = exported_step(output / _WEIGHTS)
             trained = open_weights(Shelf(output).folder(step or 0))  # which, in a store, is read without a local copy
             origin: Origin = self._model.origin

@@ -58,8 +58,6 @@ class LanguageModelling(Task):
         super().__init__(model)
         if not isinstance(model, GenerationMixin):
             raise UserError(f"lm needs a causal language model of transformers, not a {type(model).__name__}.")
-        if self.model.config.model_type == "cpmant":
-            raise UserError("lm cannot train cpmant: its loss would differ from the stock model's.")
         self.origin: Origin | None = getattr(model, "origin", None)
         if lora and not (self.origin and self.origin.pretrained):
             raise UserError("params.lora needs a pretrained model: hf: and a name on the hub, or a folder.")
