@@ -16,13 +16,13 @@ from pathlib import Path
 import timm
 import torch
 import transformers
+from dstrain.engine.recompute.blocks import recompute_in_backward, repeated_blocks
+from dstrain.engine.recompute.budget import Budget
 from harness import machine
 from torch import Tensor, nn
 
 from dstrain.engine.heap import keep_freed_memory, restart_to_reuse_freed_places
 from dstrain.engine.precision import Precision, best_precision
-from dstrain.engine.recompute.blocks import recompute_in_backward, repeated_blocks
-from dstrain.engine.recompute.budget import Budget
 from dstrain.models.replknet import replknet31b
 from dstrain.ops import accelerate
 

@@ -3,10 +3,11 @@
 import shutil
 
 import pytest
-from support import plain, zoo
-from support.launch import VAL, Case, config, distance, run_cases
+from support import plain, text, zoo
+from support.launch import STAGES, VAL, Case, config, distance, run_cases
 from support.operators import CAN_BUILD
 
+LLAMA = text.LLAMA | {"num_hidden_layers": 4, "hidden_size": 32, "intermediate_size": 96}
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 
 
@@ -43,12 +44,61 @@ def test_nvme_offload_learns_averages_and_resumes(tmp_path):
     assert list((tmp_path / "nvme").iterdir()) == []
 
 
-def test_a_compiled_model_learns_the_same(tmp_path):
-    common = {"model": "support.zoo.NormNet", "solver__compile": True}
-    cases = {
-        "zero1": Case(config("zero1", "sgd", **common, solver__activation_checkpointing="full")),
-        "zero3": Case(config("zero3", "sgd", model="support.zoo.WideNet", solver__compile=True)),
+@pytest.fixture(scope="module", params=[2, pytest.param("gpu", marks=pytest.mark.gpu)])
+def runs(request, tmp_path_factory):
+    def compiled(layout, **changes):
+        return config(layout, "sgd", solver__compile=True, solver__deterministic=True, **changes)
+
+    folder, on_gpu = tmp_path_factory.mktemp("compiled"), request.param == "gpu"
+    uneven = {"dataloader__micro_batch_size": 4, "solver__clip_grad_norm": 0.7, "dataloader__val": VAL}
+    cases = {stage: Case(compiled(stage, **uneven)) for stage in STAGES}
+    cases["no-blocks"] = Case(compiled("zero1", model="support.zoo.pointwise_net"))
+    cases["no-blocks-sharded"] = Case(compiled("zero3", model="support.zoo.pointwise_net"))
+    cases["branches"] = Case(compiled("zero3", model="support.unusual.RoutedBlocks"))
+    cases["branches-eager"] = Case(config("zero3", "sgd", model="support.unusual.RoutedBlocks"))
+
+    text.publish(text.stock("llama", LLAMA | {"attention_dropout": 0.1}), folder / "base")
+    source = {"files": text.write_lines(folder / "text.jsonl", text.mixed_records(200)), "length": 32}
+    language = {
+        "task": {"target": "lm", "params": {"sample_tokens": 0}},
+        "model": f"hf:{folder / 'base'}",
+        "dataloader": {"train": {"target": "text", "params": source}, "global_batch_size": 8, "micro_batch_size": 4},
+        "solver__precision": "bf16",
+        "solver__activation_checkpointing": "260KiB",
     }
-    runs = run_cases(tmp_path, 1, cases, seconds=400)
-    assert distance(runs["zero1"].weights(), plain.train(plain.fresh(zoo.NormNet), "sgd")) < 1e-5
-    assert distance(runs["zero3"].weights(), plain.train(plain.fresh(zoo.WideNet), "sgd")) < 1e-5
+    cases["whole"] = Case(compiled("zero3", **language))
+    cases["begun"] = Case(compiled("zero3", **language), ["solver.max_iterations=3"], folder="resumed")
+    cases["resumed"] = Case(compiled("zero3", **language), ["--auto_resume"])
+    return run_cases(folder, 1 if on_gpu else 2, cases, gpu=on_gpu, seconds=900)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_compiled_blocks_learn_what_a_plain_loop_does(runs, stage):
+    assert distance(runs[stage].weights(), plain.train(optimizer="sgd", clip=0.7)) < 1e-5
+    assert ", compiled" in runs[stage].output and "trains eagerly" not in runs[stage].output
+
+
+def test_a_model_without_blocks_is_compiled_whole_unless_it_is_sharded(runs):
+    for name in ("no-blocks", "no-blocks-sharded"):
+        assert distance(runs[name].weights(), plain.train(plain.fresh(zoo.pointwise_net), "sgd")) < 1e-5
+        assert ("trains eagerly" in runs[name].output) == name.endswith("sharded")
+
+
+def test_a_block_that_cannot_be_compiled_trains_eagerly_after_one_line(runs):
+    assert distance(runs["branches"].weights(), runs["branches-eager"].weights()) == 0
+    assert runs["branches"].output.count("trains eagerly") == 1 and "Traceback" not in runs["branches"].output
+
+
+def test_a_language_model_with_half_weights_dropout_and_a_budget_resumes_bit_for_bit(runs):
+    output = runs["resumed"].output
+    assert all(words in output for words in ("ZeRO-3, bf16 weights, compiled", "the compiler picks", "Resumed from"))
+    assert "trains eagerly" not in output
+    assert distance(runs["resumed"].weights(), runs["whole"].weights()) == 0
+
+
+@pytest.mark.gpu
+def test_a_small_model_replays_a_cuda_graph_and_learns_the_same(tmp_path):
+    case = Case(config("auto", "sgd", model="support.zoo.NormNet", solver__compile=True, dataloader__val=VAL))
+    run = run_cases(tmp_path, 1, {"small": case}, gpu=True, seconds=300)["small"]
+    assert "CUDA graph" in run.output and "trains eagerly" not in run.output
+    assert distance(run.weights(), plain.train(plain.fresh(zoo.NormNet), "sgd")) < 1e-4

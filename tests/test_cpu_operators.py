@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from dstrain.engine.recompute.budget import Budget
+from dstrain.engine.recompute import recomputed
 from dstrain.ops import accelerate, attention, pointwise
 from dstrain.report.flops import training_flops
 
@@ -86,7 +86,7 @@ def test_other_attention_is_left_to_torch(options):
     assert torch.equal(*outputs)
 
 
-def test_a_transformer_keeps_its_gradients_and_flops_and_a_budget_changes_nothing():
+def test_a_transformer_keeps_its_gradients_and_flops_and_recomputing_changes_nothing():
     torch.manual_seed(0)
     stock = timm.create_model("test_vit", img_size=64, num_classes=5)
     fast, x = copy.deepcopy(stock), torch.randn(4, 3, 64, 64)
@@ -96,8 +96,7 @@ def test_a_transformer_keeps_its_gradients_and_flops_and_a_budget_changes_nothin
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         assert len({training_flops(model, lambda model=model: len(model(x))) for model in (stock, fast)}) == 1
         plain = fast(x).sum()
-        with Budget(400_000).forward_pass(0):
-            budgeted = fast(x).sum()
+        budgeted = recomputed(fast, fast.forward, True, x).sum()
     assert all(map(torch.equal, *(torch.autograd.grad(loss, [*fast.parameters()]) for loss in (plain, budgeted))))
 
 

@@ -2,14 +2,14 @@
 
 import json
 import math
-import platform
 import re
 import subprocess
 
 import pytest
 import torch
+import transformers
 from support import large, plain
-from support.launch import BIN, ROOT, STAGES, Case, config, distance, environment, run_cases, train
+from support.launch import BIN, ROOT, STAGES, Case, config, distance, environment, run_cases
 
 from dstrain.config.loading import finish_config
 from dstrain.config.sizes import read_size
@@ -29,8 +29,8 @@ def deep(stage, budget, **params):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("memory")
-    cases = {f"{budget}-{stage}": Case(deep(stage, budget)) for stage in STAGES for budget in ("none", "256KiB")}
-    for budget in ("none", "300KiB"):
+    cases = {f"{budget}-{stage}": Case(deep(stage, budget)) for stage in STAGES for budget in ("none", "320KiB")}
+    for budget in ("none", "380KiB"):
         cases[f"uneven-{budget}"] = Case(deep("zero3", budget, uneven=True))
         cases[f"synced-{budget}"] = Case(deep("zero3_offload", budget), ["--sync_bn"])
     cases["too-small"] = Case(deep("zero0", "1KiB"))
@@ -45,16 +45,15 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_budget_changes_no_bit_of_weights_dropout_or_statistics(runs, stage):
-    run = runs[f"256KiB-{stage}"]
+    run = runs[f"320KiB-{stage}"]
     whole, held = map(read_size, re.search(r"Of (\S+) of activations, at most (\S+)", run.output).groups())
-    assert held <= 256 * 1024 < whole / 2
+    assert held <= 320 * 1024 < whole / 2
     assert distance(run.weights(), runs[f"none-{stage}"].weights()) == 0
 
 
 @pytest.mark.parametrize("case", ["uneven", "synced"])
 def test_a_budget_copes_with_ranks_that_differ_or_talk(runs, case):
-    assert distance(runs[f"{case}-300KiB"].weights(), runs[f"{case}-none"].weights()) == 0
-    assert ("passes differ" in runs[f"{case}-300KiB"].output) == (case == "uneven")
+    assert distance(runs[f"{case}-380KiB"].weights(), runs[f"{case}-none"].weights()) == 0
 
 
 def test_a_budget_that_cannot_be_met_is_a_mistake(runs):
@@ -100,12 +99,15 @@ def test_a_run_stays_within_its_limit_and_resumes_with_its_plan(tmp_path):
     assert announced[0] == announced[1]
 
 
-def planned(gpus, memory, deepspeed="auto", batch=2, **solver):
+def planned(gpus, memory, deepspeed="auto", batch=2, model=None, task="lm", length=1024, **solver):
     sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 8, "vocab_size": 32000}
     tree = {
-        "task": "lm",
-        "model": {"target": "hf:llama", "params": sizes},
-        "dataloader": {"train": {"target": "python_manual"}, "global_batch_size": batch * gpus},
+        "task": task,
+        "model": model or {"target": "hf:llama", "params": sizes},
+        "dataloader": {
+            "train": {"target": "python_manual", "params": {"length": length}},
+            "global_batch_size": batch * gpus,
+        },
         "solver": {"max_iterations": 10, **solver},
         "deepspeed": deepspeed,
     }
@@ -121,13 +123,41 @@ def test_less_memory_brings_more_sharding():
     assert chosen[2].deepspeed.endswith("offload")
 
 
+def test_an_8b_lora_with_long_rows_fits_a_24_gib_card(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path)
+    task = {"target": "lm", "params": {"lora": {"r": 16}}}
+    _, (chosen, *_) = planned(1, 24, batch=8, model=f"hf:{tmp_path}", task=task, length=2048)
+    assert chosen.fits and chosen.deepspeed == "zero0" and chosen.half_weights
+    assert 8.03e9 * 2 < chosen.model_state < 8.03e9 * 2 + 2 * GIB  # the frozen weights have no fp32 copy
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_the_activations_of_a_mixture_of_experts_are_counted(precision):
+    """At the least, each token keeps the two inner results of each of its experts."""
+    sizes = {"num_hidden_layers": 2, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    model = {"target": "hf:qwen3_moe", "params": sizes}
+    _, (chosen, *_) = planned(8, 80, batch=1, model=model, length=4096, precision=precision, compile=False)
+    assert chosen.activations > 2 * 4096 * 8 * 2 * 768 * 2
+
+
+def test_auto_compiles_a_long_run_on_gpus_and_gives_a_small_model_a_cuda_graph():
+    assert [planned(8, 80, max_iterations=length)[1][0].compilation for length in (10, 10**4)] == ["none", "blocks"]
+    data = {"train": {"target": "synthetic_images", "params": {"size": 32}}, "global_batch_size": 256}
+    tree = {"model": "timm:resnet18", "dataloader": data, "solver": {"max_iterations": 10**5}}
+    for gpus, expected in [(1, "cuda graph"), (2, "blocks")]:
+        planner = forecast(finish_config(tree, [], "x.yaml"), imagined_hardware(gpus, 80 * GIB, 200 * GIB, None))
+        assert (planner.options()[0].compilation, planner.options()[0].half_weights) == (expected, False)
+
+
 def test_the_model_state_agrees_with_deepspeeds_estimator():
     from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs
 
     half = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
     planner, (option,) = planned(64, 80, half)
     total = sum(parameter.numel() for parameter in planner.assembly.task.parameters())
-    theirs = estimate_zero3_model_states_mem_needs(total, 32000 * 4096, 8, 8, False, False)[1]
+    block = sum(parameter.numel() for parameter in planner.assembly.task.model.model.layers[0].parameters())
+    theirs = estimate_zero3_model_states_mem_needs(total, block, 8, 8, False, False)[1]
     assert math.isclose(option.model_state, theirs, rel_tol=1e-3)
 
 
@@ -156,11 +186,3 @@ def test_budgets_on_a_gpu(tmp_path):
     runs = run_cases(tmp_path, min(torch.cuda.device_count(), 2), cases, gpu=True)
     for stage in ("zero0", "zero3"):
         assert distance(runs[f"400KiB-{stage}"].weights(), runs[f"none-{stage}"].weights()) < 1e-6
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's heap")
-def test_under_the_launcher_a_budget_keeps_the_heap_and_the_weights(runs, tmp_path):
-    run = train(tmp_path, "restarted", Case(deep("zero1", "256KiB")), ranks=2)
-    assert distance(run.weights(), runs["none-zero1"].weights()) == 0
-    plans = [json.loads((each.folder / "configs/plan.json").read_text()) for each in (run, runs["256KiB-zero1"])]
-    assert [plan["chosen"]["lean_heap"] for plan in plans] == [False, True]

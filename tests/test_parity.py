@@ -24,6 +24,7 @@ def half_config(layout, mode):
     changes, sections = HALF_MODES[mode]
     json = LAYOUTS[layout] if isinstance(LAYOUTS[layout], dict) else read_deepspeed_json(layout)
     changes = changes | {"model__target": "support.zoo.NormNet", "solver__sync_bn": True}
+    changes["solver__weights"] = "fp32" if "autocast" in mode else "auto"
     return config(json | sections, "sgd", solver__clip_grad_norm=0.2, **changes)
 
 

@@ -10,11 +10,10 @@ import torch.nn.functional as F
 import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import zoo
 from torch.optim import lr_scheduler
 from torch.utils.flop_counter import FlopCounterMode
 
-from dstrain.engine.recompute.blocks import recompute_in_backward, repeated_blocks
+from dstrain.engine.blocks import repeated_blocks
 from dstrain.ops.class_token import skip_unread_tokens
 from dstrain.report.flops import training_flops
 from dstrain.solver import schedules
@@ -88,20 +87,6 @@ def test_repeated_blocks_are_found(make, kinds, count):
     with torch.device("meta"):
         blocks = repeated_blocks(make())
     assert ({type(block).__name__ for block in blocks}, len(blocks)) == (kinds, count)
-
-
-def test_recomputation_keeps_less_for_backward():
-    def kept_bytes(model):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
-            model(torch.randn(4, 3, 16, 16))
-        return sum(sizes)
-
-    model = zoo.NormNet(dropout=0.1)
-    before = kept_bytes(model)
-    for block in repeated_blocks(model):
-        recompute_in_backward(block)
-    assert kept_bytes(model) < 0.5 * before
 
 
 def test_timms_layers_are_used_for_rate_decay():

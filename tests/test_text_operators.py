@@ -1,17 +1,18 @@
-from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._subclasses import FakeTensorMode
 
-from dstrain.engine.recompute.budget import Budget
+from dstrain.engine.recompute import recomputed
+from dstrain.ops import gpu_attention
 from dstrain.ops import head_loss as head
 from dstrain.ops.document_attention import document_attention
 from dstrain.ops.dropout import QuickDropout
 
-BOUNDS = [0, 1, 140, 147, 300]
+BOUNDS = [0, 1, 140, 147, 150, 300]
 
 
 def made_up(*shapes, device="cpu"):
@@ -39,10 +40,10 @@ def assert_alike(ours, plain, inputs, tolerance):
 
 
 def check_attention(device, half, window, cap):
-    inputs = made_up((300, 4, 8), (300, 2, 8), (300, 2, 8), device=device)
+    inputs = made_up((300, 4, 16), (300, 2, 16), (300, 2, 16), device=device)
     bounds = torch.tensor(BOUNDS, dtype=torch.int32, device=device)
     with torch.autocast(device, torch.bfloat16, enabled=half):
-        ours = document_attention(*inputs, bounds, 160, 0.4, window=window, cap=cap)
+        ours = document_attention(*inputs, bounds, 150, 0.4, window=window, cap=cap)
     assert_alike(ours, plain_attention(*inputs, window, cap), inputs, 2e-2 if half else 1e-5)
 
 
@@ -51,7 +52,7 @@ def check_head(device, half, scale, cap, **options):
     targets = torch.randint(50, (3, 20), device=device)
     targets[:, ::3] = head.IGNORED
     with torch.autocast(device, torch.bfloat16, enabled=half):
-        ours = head.head_loss(*inputs, targets, scale, cap, **options)
+        ours = head.head_loss(*inputs, targets, (targets.flatten() >= 0).nonzero()[:, 0], scale, cap, **options)
     logits = F.linear(*inputs) * scale
     logits = cap * torch.tanh(logits / cap) if cap else logits
     plain = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
@@ -91,26 +92,26 @@ def test_the_loss_holds_one_chunk_of_logits(monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 2**16)
     hidden, weight = made_up((1024, 4), (1024, 4))
     with torch.profiler.profile(profile_memory=True) as profile:
-        head.head_loss(hidden, weight, None, torch.arange(1024)).backward()
+        head.head_loss(hidden, weight, None, torch.arange(1024), torch.arange(1024)).backward()
     assert max(event.self_cpu_memory_usage for event in profile.events()) == 4 * 2**16
 
 
-def test_the_operators_do_not_depend_on_the_documents():
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen[-1].append(func)
-            return func(*args, **kwargs or {})
+@pytest.mark.parametrize(("window", "cap"), [(0, 0.0), (5, 0.0), (130, 2.0)])
+def test_the_masks_for_a_gpu_are_those_of_each_document_alone(window, cap):
+    inputs, bounds = made_up((300, 4, 16), (300, 2, 16), (300, 2, 16)), torch.tensor(BOUNDS, dtype=torch.int32)
+    expected = plain_attention(*inputs, window, cap)
+    with torch.no_grad():  # on a CPU, FlexAttention has no backward pass
+        flexed = gpu_attention.by_flex(*(each.detach() for each in inputs), bounds, 150, 0.4, window, cap or 1e4)
+        torch.testing.assert_close(flexed, expected, atol=1e-4, rtol=0)
+    assert_alike(gpu_attention.by_mask(*inputs, bounds, 150, 0.4, 0.0, window, cap), expected, inputs, 1e-5)
 
-    seen = []
-    for bounds, learned in [([0, 12], 12), ([0, 3, 4, 12], 0)]:
-        x, weight = made_up((12, 2, 4), (5, 8))
-        bounds, targets = torch.tensor(bounds).int(), torch.where(torch.arange(12) < learned, 1, head.IGNORED)
-        seen.append([])
-        with Recorder():
-            head.head_loss(
-                document_attention(x, x, x, bounds, 12, 1.0, 0.1).flatten(1), weight, None, targets
-            ).backward()
-    assert seen[0] == seen[1]
+
+@pytest.mark.parametrize("window", [0, 5])
+def test_torch_takes_the_arguments_for_flash_attention(window):
+    with FakeTensorMode():
+        query, key = (torch.empty(300, heads, 16, dtype=torch.bfloat16, device="cuda") for heads in (4, 2))
+        bounds = torch.empty(6, dtype=torch.int32, device="cuda")
+        assert gpu_attention.by_varlen(query, key, key, bounds, 150, 0.4, window).shape == query.shape
 
 
 @pytest.mark.gpu
@@ -134,12 +135,11 @@ def test_quick_dropout_drops_its_share_of_every_column_and_keeps_the_mean(share)
     assert QuickDropout(share).eval()(x) is x and not QuickDropout(1.0)(x).any()
 
 
-def test_a_budget_repeats_the_draws_of_quick_dropout():
+def test_recomputing_repeats_the_draws_of_quick_dropout():
     layers = [layer for _ in range(8) for layer in (torch.nn.Linear(33, 33), QuickDropout(0.3), torch.nn.Tanh())]
     model, x, gradients = torch.nn.Sequential(*layers), torch.randn(101, 33), []
-    for around in (nullcontext(), Budget(9 * x.nbytes).forward_pass(0)):
+    for run in (model, partial(recomputed, model, model.forward, True)):
         torch.manual_seed(0)
-        with around:
-            loss = model(x).sum()
+        loss = run(x).sum()
         gradients.append(torch.autograd.grad(loss, [*model.parameters()]))
     assert all(map(torch.equal, *gradients))

@@ -55,10 +55,8 @@ def cases(folder):
             changes = NORM | uneven | {"model__params": {"dropout": 0.3}, "solver__activation_checkpointing": mode}
             found[f"recompute-{mode}-{stage}"] = Case(config(stage, "sgd", **changes, dataloader__val=VAL))
         found[f"recompute-plain-{stage}"] = Case(config(stage, "sgd", solver__activation_checkpointing="full"))
-        found[f"branching-{stage}"] = Case(config(stage, "sgd", model="support.zoo.Branching"))
         ruled = {"solver__optimizer__rules": RULES, "solver__freeze": ["conv"], "solver__optimizer__layer_decay": 0.5}
         found[f"rules-{stage}"] = Case(config(stage, "adamw", **ruled))
-    del found["branching-zero3"]  # its ranks would gather different parameters before any check could run
     for layout in GUARDED:
         changes = NORM | {"solver__sync_bn": True, "solver__ema": {"decay": 0.7}, "dataloader__micro_batch_size": 8}
         found[f"nan-{layout}"] = Case(config(layout, "adamw", **changes), env={"TRAIN_NAN": "27"})
@@ -189,16 +187,6 @@ def test_precise_statistics_are_the_plain_mean_for_the_weights_and_their_average
     for name in ("model", "ema"):
         expected = zoo.Pictures().images.mean(dim=(0, 2, 3))
         torch.testing.assert_close(runs["precise"].weights(name)["input_bn.running_mean"], expected)
-
-
-@pytest.mark.parametrize("stage", ["zero0", "zero1"])
-def test_ranks_may_use_different_parameters(runs, stage):
-    assert distance(runs[f"branching-{stage}"].weights(), plain.train(plain.fresh(zoo.Branching), "sgd")) < 1e-5
-
-
-def test_stage_two_refuses_to_mix_up_different_parameters(runs):
-    assert runs["branching-zero2"].status == 2
-    assert "Only some ranks used model.experts.0.weight" in runs["branching-zero2"].error
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from dstrain.engine.recompute.budget import Budget
+from dstrain.engine.recompute import recomputed
 from dstrain.ops import accelerate, winograd_conv2d
 from dstrain.ops.winograd import choice, function, tiles
 
@@ -74,7 +74,7 @@ def test_the_operators_are_registered_rightly(chosen):
     assert counter.get_total_flops() == 3 * 2 * 2 * 6 * 7 * weight.numel()
 
 
-def test_only_wide_plain_layers_change_and_a_budget_changes_nothing(chosen):
+def test_only_wide_plain_layers_change_and_recomputing_changes_nothing(chosen):
     torch.manual_seed(0)
     wide = [layer for n in range(4) for layer in (nn.Conv2d(64, 64, 3, padding=1, bias=n < 2), nn.ReLU(inplace=True))]
     others = [nn.Conv2d(64, 64, 3, **odd) for odd in ({"stride": 2, "padding": 1}, {"groups": 2, "padding": 1}, {})]
@@ -83,8 +83,7 @@ def test_only_wide_plain_layers_change_and_a_budget_changes_nothing(chosen):
     assert accelerate(fast) == ["1", "3", "5", "7"]
     require_close([fast(x)], [stock(x)])
     plain = torch.autograd.grad(fast(x).square().sum(), [*fast.parameters()])
-    with Budget(4 * 2 * 64 * 144 * 4).forward_pass(0):
-        loss = fast(x).square().sum()
+    loss = recomputed(fast, fast.forward, True, x).square().sum()
     assert all(map(torch.equal, torch.autograd.grad(loss, [*fast.parameters()]), plain))
     with torch.autocast("cpu", torch.bfloat16):
         assert fast(x).equal(stock(x))

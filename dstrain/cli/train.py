@@ -3,7 +3,6 @@
 import argparse
 import gc
 import os
-import sys
 from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, NoReturn
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, NoReturn
 from dstrain.cli.launch import STOPPED, become_a_rank
 from dstrain.cli.rank import Work, live
 from dstrain.cli.request import TRACKERS, read_config, read_flags
-from dstrain.engine.heap import restart_to_reuse_freed_places
 
 if TYPE_CHECKING:
     from dstrain.config.schema import Config
@@ -27,8 +25,6 @@ def main(arguments: Sequence[str]) -> NoReturn:
         if config and config.solver.memory_limit:
             # Such a run hands freed memory back, and huge pages make taking it again cheaper. torch reads this once.
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-        elif config and _scatters_the_heap(config, flags) and _can_repeat(arguments, flags):
-            restart_to_reuse_freed_places()
         become_a_rank(flags, ["train", *arguments], every_gpu=only_checks)
 
         def work(job: "Job") -> int:
@@ -41,17 +37,6 @@ def main(arguments: Sequence[str]) -> NoReturn:
         return work
 
     live(prepare)
-
-
-def _scatters_the_heap(config: "Config", flags: argparse.Namespace) -> bool:
-    """Recording operators makes many small objects that outlive the tensors beside them."""
-    return flags.profile or isinstance(config.solver.activation_checkpointing, int)
-
-
-def _can_repeat(arguments: Sequence[str], flags: argparse.Namespace) -> bool:
-    """Whether the process's own command line asks for this run, with a config that is not used up, as a pipe's is."""
-    file = flags.config_file or ""
-    return sys.orig_argv[-len(arguments) :] == list(arguments) and os.path.exists(file) == os.path.isfile(file)
 
 
 def execute(flags: argparse.Namespace, config: "Config", job: "Job") -> bool:

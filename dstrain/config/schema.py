@@ -135,8 +135,11 @@ class Solver(Optimization):
     """The run's length in updates."""
     parts: dict[str, Optimization] = {}
     """The further optimizers of a task that has several, such as a discriminator's."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 autocast where the hardware has it, fp16 on older GPUs, and otherwise fp32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    """`auto` is bf16 where the hardware has it, fp16 on older GPUs, and otherwise fp32. `fp8` is bf16 with the blocks'
+    linear layers in 8 bits."""
+    weights: Literal["auto", "fp32", "half"] = "auto"
+    """`half` computes with 16-bit copies of fp32 masters. `auto` does so for transformers models and on ZeRO-3."""
     ema: Ema | None = None
     """A moving average of weights and buffers. Its metrics have the prefix `ema_`."""
     activation_checkpointing: Annotated[Literal["auto", "none", "full"] | int, BeforeValidator(_recomputation)] = "auto"
@@ -148,8 +151,8 @@ class Solver(Optimization):
     """BatchNorm over the micro-batches of all ranks."""
     precise_bn_samples: Count | None = None
     """Recompute BatchNorm's statistics from this many training samples before each evaluation."""
-    compile: bool = False
-    """`torch.compile` the model, which needs a C++ compiler."""
+    compile: bool | Literal["auto"] = "auto"
+    """Whether the repeated blocks are compiled. `auto` does so for a run on GPUs that is long enough to gain."""
     deterministic: bool = False
     """Use only repeatable GPU kernels, which a bit-for-bit resume on a GPU needs."""
     eval_epochs: Count = 1
@@ -158,6 +161,8 @@ class Solver(Optimization):
     """That interval in updates, in place of `eval_epochs`."""
     best_metric: str | None = None
     """What `best.safetensors` is chosen by, if not the task's own choice. With `ema_top1`, it holds the average."""
+    best_mode: Literal["min", "max"] | None = None
+    """Whether the lowest or the highest `best_metric` is the best. Needed only if the task does not know."""
     preview_iterations: Count = 1000
     """The interval of the pictures in `images/`."""
     save_iterations: Count | None = None
@@ -178,8 +183,8 @@ class Solver(Optimization):
     def _no_contradiction(self) -> Self:
         if self.max_epochs and self.max_iterations:
             raise ValueError("give max_epochs or max_iterations, not both")
-        if self.compile and isinstance(self.activation_checkpointing, int):
-            raise ValueError("a budget for activation_checkpointing does not work with compile. Use full")
+        if self.weights == "half" and self.precision == "fp32":
+            raise ValueError("weights: half needs a precision other than fp32")
         return self
 
 

@@ -46,8 +46,14 @@ class Buffers:
         else:
             self._good = [buffer.clone() for buffer in current]
 
-    def roll_back(self) -> None:
-        copy_all(self.current(), self._good)
+    def keep_if(self, applied: bool | Tensor) -> None:
+        """Remember the buffers, or roll them back after a skipped update. A tensor decides that on its device."""
+        if isinstance(applied, Tensor):
+            for new, old in zip(_by_type(self.current()), _by_type(self._good), strict=True):
+                _unflatten_into(new, _flatten(new).where(applied, _flatten(old)))
+        elif not applied:
+            copy_all(self.current(), self._good)
+        self.remember()
 
 
 @torch.no_grad()
@@ -59,10 +65,21 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 @torch.no_grad()
 def together(tensors: Iterable[Tensor], collective: Callable[[Tensor], Tensor]) -> None:
     """Apply a collective to many tensors in place, with one call for each type."""
-    by_type = defaultdict(list)
+    for group in _by_type(tensors):
+        _unflatten_into(group, collective(_flatten(group)))
+
+
+def _by_type(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    groups = defaultdict(list)
     for tensor in tensors:
-        by_type[tensor.dtype].append(tensor)
-    for group in by_type.values():
-        flat = collective(torch.cat([tensor.reshape(-1) for tensor in group]))
-        parts = flat.split([tensor.numel() for tensor in group])
-        copy_all(group, [part.view_as(tensor) for part, tensor in zip(parts, group, strict=True)])
+        groups[tensor.dtype].append(tensor)
+    return list(groups.values())
+
+
+def _flatten(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def _unflatten_into(tensors: list[Tensor], flat: Tensor) -> None:
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    copy_all(tensors, [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)])

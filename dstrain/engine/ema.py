@@ -28,9 +28,9 @@ class Ema:
         self.buffers = [buffer.clone() for buffer in self._live_buffers()]
 
     @torch.no_grad()
-    def follow_buffers(self) -> None:
+    def follow_buffers(self, applied: bool | Tensor) -> None:
         pairs = list(zip(self.buffers, self._live_buffers(), strict=True))
-        self._move([pair for pair in pairs if pair[0].is_floating_point()])
+        self._move([pair for pair in pairs if pair[0].is_floating_point()], applied)
         counters = [pair for pair in pairs if not pair[0].is_floating_point()]
         copy_all([average for average, _ in counters], [live for _, live in counters])
 
@@ -49,11 +49,17 @@ class Ema:
 
     @torch.no_grad()
     def _follow_weights(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-        self._move([(self.weights[master], master) for group in optimizer.param_groups for master in group["params"]])
+        masters = [master for group in optimizer.param_groups for master in group["params"]]
+        self._move([(self.weights[master], master) for master in masters], self.learner.applied)
 
-    def _move(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+    def _move(self, pairs: list[tuple[Tensor, Tensor]], applied: bool | Tensor) -> None:
+        """A skipped update moves the average by nothing, so the host need not know of it."""
+        share: Any = (1 - self.decay) * applied
+        if isinstance(share, Tensor):
+            shares = {dtype: share.to(dtype) for dtype in {average.dtype for average, _ in pairs}}
+            share = [shares[average.dtype] for average, _ in pairs]
         if pairs:
-            torch._foreach_lerp_([average for average, _ in pairs], [live for _, live in pairs], 1 - self.decay)
+            torch._foreach_lerp_([average for average, _ in pairs], [live for _, live in pairs], share)
 
     @torch.no_grad()
     def _swap(self) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from dstrain.engine.blocks import repeated_blocks
+
 _LARGEST_BUCKET = 50_000_000
 _SMALLEST_BUCKET = 1_000_000
 _SUB_GROUP = 100_000_000
@@ -17,14 +19,17 @@ class Elements:
     trained: int
     frozen: int
     largest_layer: int
+    """The most that ZeRO-3 gathers at once: a repeated block, or a layer outside the blocks."""
+    largest_block: int
     tensors: int
 
     @classmethod
     def of(cls, module: nn.Module) -> "Elements":
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in module.parameters()]
         layers = (sum(p.numel() for p in layer.parameters(recurse=False)) for layer in module.modules())
+        block = max((sum(p.numel() for p in block.parameters()) for block in repeated_blocks(module)), default=0)
         trained = sum(size for size, learns in sizes if learns)
-        return cls(trained, sum(size for size, _ in sizes) - trained, max(layers), len(sizes))
+        return cls(trained, sum(size for size, _ in sizes) - trained, max(*layers, block), block, len(sizes))
 
     @property
     def total(self) -> int:
@@ -38,7 +43,7 @@ class Footprint:
     gradients: int = 0
     """Whole gradients, which exist from a backward pass to the end of the update."""
     in_pass: int = 0
-    """One layer's gathered weights and their gradient."""
+    """One block's gathered weights and their gradient."""
     buffers: int = 0
     """Buckets and prefetched weights."""
     in_step: int = 0
@@ -63,8 +68,9 @@ def with_sizes(zero: dict[str, Any], elements: Elements, world_size: int) -> dic
     bucket = min(sliver, _LARGEST_BUCKET)
     return {
         "reduce_bucket_size": bucket,
-        "stage3_prefetch_bucket_size": bucket,
-        "stage3_max_live_parameters": max(sliver, bucket) + elements.largest_layer,
+        # Room to fetch the next block in one piece while this one computes.
+        "stage3_prefetch_bucket_size": elements.largest_block or bucket,
+        "stage3_max_live_parameters": max(sliver, bucket) + elements.largest_layer + elements.largest_block,
         "stage3_max_reuse_distance": sliver,
         "sub_group_size": min(2 * sliver, _SUB_GROUP),
     } | zero
@@ -86,8 +92,11 @@ def footprint(
     weights, state = width * elements.total, 4 * (slots + ema)
     saved = (4 + state) * share + 4 * elements.frozen // world_size
     bucket = width * min(zero["reduce_bucket_size"], trained)
+    arriving = width * min(elements.largest_layer, trained)  # a layer's gradient, before it is added to the sums
     if stage == 0:
-        return Footprint(weights + state * trained, 4 * trained, in_step=several * 4 * min(trained, 2**24), saved=saved)
+        masters, layer = (4 * trained, arriving) if width < 4 else (0, 0)
+        in_step = several * 4 * min(trained, 2**24)
+        return Footprint(weights + masters + state * trained, 4 * trained, layer, in_step=in_step, saved=saved)
 
     homes = {"device": 0, "cpu": 0, "nvme": 0}
     optimizer_home = zero.get("offload_optimizer", {}).get("device", "device")
@@ -105,7 +114,8 @@ def footprint(
         )
 
     on_device = optimizer_home == "device"
-    gradients = width * trained if stage == 1 else gradient_width * share * on_device
-    layer, in_step = (stage == 2) * width * elements.largest_layer, 4 * share * on_device
+    gradients = gradient_width * trained if stage == 1 else gradient_width * share * on_device
+    layer = (stage == 2 or width < gradient_width) * arriving
+    in_step = 4 * share * on_device * (stage == 1 or gradient_width == width)  # an fp32 share is stepped as it is
     in_step += width * trained * several * on_cpu  # gloo gathers the new weights through a copy
     return Footprint(weights + homes["device"], gradients, layer, bucket, in_step, homes["cpu"], saved)

@@ -3,24 +3,10 @@
 import ctypes
 import os
 import platform
-import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _USUAL_TRIM_THRESHOLD, _USUAL_MMAP_MAX = 2**17, 2**16
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-# Aligning a tensor leaves scraps beside it. In glibc's caches they keep its place from ever taking a tensor as large.
-_NO_SCRAPS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
-
-
-def reuses_freed_places() -> bool:
-    return _NO_SCRAPS in os.environ.get("GLIBC_TUNABLES", "")
-
-
-def restart_to_reuse_freed_places() -> None:
-    """glibc reads this setting only as a process starts. A debugger's or a profiler's is left alone."""
-    if _LIBC and not (reuses_freed_places() or sys.gettrace() or sys.getprofile()):
-        tunables = ":".join(filter(None, [os.environ.get("GLIBC_TUNABLES"), _NO_SCRAPS]))
-        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": tunables})
 
 
 def keep_freed_memory(keep: bool = True) -> None:

@@ -3,7 +3,7 @@
 import copy
 import logging
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from dstrain.config.loading import read_deepspeed_json
-from dstrain.config.schema import Config
+from dstrain.config.schema import Config, Solver
 from dstrain.engine.footprint import Elements, with_sizes
 from dstrain.engine.precision import LossScale, Precision, best_precision, require_hardware
 from dstrain.engine.user_json import UserJson, given
@@ -28,6 +28,8 @@ class Layout:
     precision: Precision
     user_json: UserJson
     zero: dict[str, Any]
+    weights: str = "auto"
+    """`solver.weights`. With `auto`, the plan settles `precision.half_weights`."""
     _swap_folder: tempfile.TemporaryDirectory[str] | None = None
 
     @property
@@ -40,21 +42,21 @@ class Layout:
         return ", ".join([count, f"ZeRO-{self.stage}", *offloads, str(self.precision)])
 
     @property
-    def weight_type(self) -> torch.dtype:
-        return self.precision.dtype if self.precision.half_weights else torch.float32
-
-    @property
     def widths(self) -> tuple[int, int]:
         """The bytes of a working weight, and of a gradient as it is accumulated."""
-        in_fp32 = given(self.user_json.content.get("data_types"), "grad_accum_dtype") == "fp32"
-        return self.weight_type.itemsize, 4 if in_fp32 else self.weight_type.itemsize
+        width = self.precision.weight_type.itemsize
+        in_fp32 = given(self.user_json.content.get("data_types"), "grad_accum_dtype") in (None, "fp32")
+        return width, 4 if in_fp32 or not self.stage else width
 
     def as_bundled(self, name: str) -> "Layout":
         user_json = UserJson(read_deepspeed_json(name), name)
-        return Layout(self.device, self.precision, user_json, _zero_section(user_json, self.precision))
+        return replace(self, user_json=user_json, zero=zero_section(user_json, requested_stage(user_json)))
+
+    def with_half_weights(self, half: bool) -> "Layout":
+        return replace(self, precision=replace(self.precision, half_weights=half))
 
     def become(self, other: "Layout") -> None:
-        self.user_json, self.zero = other.user_json, other.zero
+        self.user_json, self.zero, self.precision = other.user_json, other.zero, other.precision
 
     def loss_scale(self) -> LossScale:
         if self.precision.name != "fp16":
@@ -79,8 +81,11 @@ class Layout:
             "gradient_allreduce_op": "mean",
             "timers": {"throughput": {"enabled": False}},
         }
-        if self.precision.half_weights:
+        if self.precision.half_weights and self.stage:  # on stage 0 the learner keeps the masters
             content[self.precision.name] = {"enabled": True} | {"fp16": {"loss_scale": 1}}.get(self.precision.name, {})
+            content["data_types"] = {"grad_accum_dtype": "fp32"} | content.get("data_types", {})
+            if content["data_types"]["grad_accum_dtype"] == "fp32":
+                content.setdefault("communication_data_type", "fp32")
         return dict(content)
 
     def close(self) -> None:
@@ -124,21 +129,31 @@ def choose_layout(config: Config, device: torch.device, imagined_gpus: int | Non
     else:
         user_json = UserJson(source, "the deepspeed section")
     check_keys(user_json)
+    fp8 = config.solver.precision == "fp8"
+    if fp8:
+        config.solver.precision = "bf16"  # which is what a JSON calls it
     user_json.merge_into(config, imagined_gpus or ranks.world_size())
-    chosen = config.solver.precision != "auto"
-    name = config.solver.precision if chosen else "bf16" if imagined_gpus else best_precision(device)
+    precision, weights = _precision(config.solver, user_json, "bf16" if imagined_gpus else best_precision(device), fp8)
+    if fp8:
+        config.solver.precision = "fp8"
     if not imagined_gpus:
-        require_hardware(name, device)
-    precision = Precision(name, user_json.wants_half_weights(name, chosen))
-    return Layout(device, precision, user_json, _zero_section(user_json, precision))
+        require_hardware(precision, device)
+    return Layout(device, precision, user_json, zero_section(user_json, requested_stage(user_json)), weights)
 
 
-def _zero_section(user_json: UserJson, precision: Precision) -> dict[str, Any]:
-    stage = requested_stage(user_json)
-    if precision.half_weights:
-        fp32_gradients = given(user_json.content.get("data_types"), "grad_accum_dtype") == "fp32"
-        if stage < (least := 2 if fp32_gradients else 1):
-            # Below that, DeepSpeed uses optimizer wrappers that scale fp16 gradients wrongly or hide the masters.
-            log.info(f"Half-precision weights run on ZeRO-{least}, which learns the same as ZeRO-{stage} should.")
-            stage = least
-    return zero_section(user_json, stage)
+def _precision(solver: Solver, user_json: UserJson, best: str, fp8: bool) -> tuple[Precision, str]:
+    """Also returns `solver.weights`, with what the JSON says in place of `auto`."""
+    chosen, weights = solver.precision != "auto", solver.weights
+    name = solver.precision if chosen else "bf16" if (best, weights) == ("fp32", "half") else best
+    if user_json.wants_half_weights(name, chosen):
+        if weights == "fp32":
+            raise UserError(f"{name}.enabled in {user_json.origin} asks for half weights, but solver.weights is fp32.")
+        weights = "half"
+    elif weights == "auto" and (name == "fp32" or _asks_for_autocast(user_json, name)):
+        weights = "fp32"
+    return Precision(name, weights == "half", fp8), weights
+
+
+def _asks_for_autocast(user_json: UserJson, precision: str) -> bool:
+    enabled = {key: given(user_json.content.get(key), "enabled") for key in ("torch_autocast", precision)}
+    return bool(enabled["torch_autocast"]) or enabled[precision] is False

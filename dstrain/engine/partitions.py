@@ -37,39 +37,34 @@ def whole_shape(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
-def gathered(weight: Any) -> torch.Tensor:
-    """A ZeRO-3 weight's values, without disturbing DeepSpeed's prefetching. All ranks must call this alike."""
-    if weight.ds_status.name == "AVAILABLE":
-        return weight.data
-    if weight.ds_tensor.status.name != "AVAILABLE":  # on NVMe
-        from deepspeed.runtime.zero import GatheredParameters
-
-        with GatheredParameters(weight):
-            return weight.data.clone()
-    return joined(weight.ds_tensor.to(weight.device), weight.ds_shape)
-
-
 def joined(share: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     """A tensor from each rank's equal, padded share of its elements."""
     return gather(share)[: shape.numel()].view(shape)
 
 
 class Replicated:
-    """Stage 0: each parameter is its own master copy."""
+    """Stage 0: every rank has each master copy whole. In fp32 that is the parameter itself."""
 
     sharded = False
 
     def __init__(self, zero: Any, names: Names) -> None:
+        """`zero` is DeepSpeed's optimizer or, on stage 0, the master copy of each trained parameter."""
         self.zero = zero
         self.all = self._find(names)
 
     def _find(self, names: Names) -> list[Partition]:
-        trained = [p for group in self.zero.param_groups for p in group["params"]]
-        return [Partition(p, [Segment(names[p], whole_shape(p), 0, slice(0, p.numel()))]) for p in trained]
+        return [Partition(m, [Segment(names[p], whole_shape(p), 0, slice(0, p.numel()))]) for p, m in self.zero.items()]
 
     def opened(self, write: bool) -> Iterator[Partition]:
         """Each partition in turn, in memory. After writing, the model computes with what was written."""
         yield from self.all
+        if write:
+            self.refresh_working_copies()
+
+    @torch.no_grad()
+    def refresh_working_copies(self) -> None:
+        if copies := {parameter: master for parameter, master in self.zero.items() if master is not parameter}:
+            torch._foreach_copy_([parameter.data for parameter in copies], list(copies.values()))
 
 
 class FlatGroups(Replicated):
@@ -132,7 +127,3 @@ class SplitParameters(Replicated):
                 (zero._optimizer_states_and_gradient_swap_out if write else zero._release_swap_buffers)(index)
         if write:
             zero.invalidate_secondary_tensor()
-
-
-def find_partitions(stage: int, zero: Any, names: Names) -> Replicated:
-    return (Replicated, FlatGroups, FlatGroups, SplitParameters)[stage](zero, names)

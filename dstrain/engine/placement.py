@@ -4,12 +4,17 @@ from typing import Any
 
 import deepspeed
 import torch
-from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
+from torch import Tensor, nn
 
 from dstrain.engine.heap import return_freed_memory
+from dstrain.engine.layout import Layout
+from dstrain.engine.partitions import Names, Replicated
 from dstrain.engine.sharded_build import fill
+from dstrain.errors import UserError
+from dstrain.ops import ranks
 
+FirstValues = dict[nn.Parameter, tuple[int, Tensor]]
+"""Some of each parameter's elements, with the place of the first."""
 _TRIM_BYTES = 2**27
 
 
@@ -21,32 +26,44 @@ def place(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype = to
     parameter.data = parameter.data.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def shard(module: nn.Module, device: torch.device, dtype: torch.dtype, deepspeed_json: dict[str, Any]) -> None:
-    """Hand each parameter to ZeRO-3 as soon as it is whole."""
-    first: Any
-    first, *others = module.parameters()
-    place(first, device, dtype)
-    deepspeed.zero.Init(nn.ParameterList([first]), config_dict_or_path=deepspeed_json, dtype=dtype)
-    moved = 0
-    for parameter in others:
-        place(parameter, device, dtype)
+def place_part(module: nn.Module, layout: Layout, deepspeed_json: dict[str, Any]) -> FirstValues:
+    """Places a part's weights in their working type. Under ZeRO-3 each is sharded as soon as it is whole.
+
+    Returns this rank's trained weights as they were before rounding to half precision, for the master copies.
+    """
+    dtype, first_values, moved = layout.precision.weight_type, FirstValues(), 0
+    first: Any = None
+    for name, parameter in module.named_parameters():
+        if layout.stage == 3 and not parameter.numel():
+            raise UserError(f"{name} has no elements, which ZeRO-3 cannot gather. Leave it out, or use a lower stage.")
+        if dtype != torch.float32 and parameter.requires_grad and not parameter.is_meta:
+            fill(parameter)
+            first_values[parameter] = _own_share(parameter) if layout.stage == 3 else (0, parameter.data.flatten())
+        place(parameter, layout.device, dtype)
         moved += parameter.nbytes
-        first.convert_to_zero_parameters([parameter])
+        if layout.stage == 3 and first is None:
+            deepspeed.zero.Init(nn.ParameterList([first := parameter]), config_dict_or_path=deepspeed_json, dtype=dtype)
+        elif layout.stage == 3:
+            first.convert_to_zero_parameters([parameter])
         if moved > _TRIM_BYTES:
             return_freed_memory()
             moved = 0
     return_freed_memory()
+    return first_values
 
 
-def hide_gathering(zero: Any) -> None:
-    """An activation budget records a pass's operators, and those of ZeRO-3's hooks are no part of the model."""
+@torch.no_grad()
+def refine_masters(partitions: Replicated, first_values: FirstValues, names: Names, dtype: torch.dtype) -> None:
+    """Gives the masters the bits that rounding took. If the ranks began differently, rank 0's rounded values hold."""
+    by_name = {names[parameter]: values for parameter, values in first_values.items()}
+    for partition in partitions.opened(write=True) if by_name else []:
+        for segment in partition.segments:
+            if segment.name in by_name:
+                rounded, (start, values) = partition.master.view(-1)[segment.place], by_name[segment.name]
+                exact = values[segment.start - start :][: len(rounded)].to(rounded)
+                rounded.copy_(exact.where(exact.to(dtype) == rounded, rounded))
 
-    def unrecorded(hook: Any) -> Any:
-        def call(module: nn.Module) -> Any:
-            with _disable_current_modes():
-                return hook(module)
 
-        return call
-
-    for name in ("pre_sub_module_forward_function", "post_sub_module_forward_function"):
-        setattr(zero.parameter_offload, name, unrecorded(getattr(zero.parameter_offload, name)))
+def _own_share(parameter: nn.Parameter) -> tuple[int, Tensor]:
+    length = -(-parameter.numel() // ranks.world_size())
+    return (start := ranks.rank() * length), parameter.data.flatten()[start : start + length].clone()

@@ -18,18 +18,25 @@ log = logging.getLogger(__name__)
 class Precision:
     name: str
     half_weights: bool = False
-    """DeepSpeed's own mode, in which the working weights are half precision too."""
+    """Whether the model computes with half-precision copies of fp32 master weights."""
+    fp8: bool = False
+    """Whether the blocks' linear layers multiply in 8 bits. All else is then bf16."""
 
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.name]
+
+    @property
+    def weight_type(self) -> torch.dtype:
+        return self.dtype if self.half_weights else torch.float32
 
     def autocast(self, device: torch.device, cache: bool = True) -> torch.autocast:
         enabled = self.name != "fp32"
         return torch.autocast(device.type, self.dtype if enabled else None, enabled, cache)
 
     def __str__(self) -> str:
-        return self.name + ("" if self.name == "fp32" else " weights" if self.half_weights else " autocast")
+        mode = "" if self.name == "fp32" else " weights" if self.half_weights else " autocast"
+        return "fp8 over " * self.fp8 + self.name + mode
 
 
 def best_precision(device: torch.device) -> str:
@@ -38,7 +45,12 @@ def best_precision(device: torch.device) -> str:
     return "fp16" if device.type == "cuda" else "fp32"
 
 
-def require_hardware(name: str, device: torch.device) -> None:
+def require_hardware(precision: Precision, device: torch.device) -> None:
+    name = precision.name
+    if precision.fp8 and device.type != "cuda":
+        log.warning("A CPU has no fp8 instructions, so fp8 is emulated and slower than bf16.")
+    elif precision.fp8 and torch.cuda.get_device_capability(device) < (8, 9):
+        raise UserError(f"solver.precision: {torch.cuda.get_device_name(device)} has no fp8. Use bf16 or auto.")
     if name == "bf16" and not _has_bf16(device):
         if device.type == "cuda":
             raise UserError(f"solver.precision: {torch.cuda.get_device_name(device)} has no bf16. Use fp16 or auto.")

@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as registration
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from dstrain.engine.partitions import joined
-from dstrain.engine.recompute.values import map_leaves
 from dstrain.ops import ranks
 from dstrain.ops.tensors import put_values
 
@@ -75,18 +76,17 @@ class _Sharding(TorchFunctionMode):
         with torch._C.DisableTorchFunction():
             found = list(member.parameters()) if isinstance(member, nn.Module) else [member]
             for parameter in found:
-                if parameter is not None and parameter not in self._whole and not is_hollow(parameter):
+                if not (parameter is None or is_lazy(parameter) or parameter in self._whole or is_hollow(parameter)):
                     self._touch([parameter])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        touched: list[Tensor] = []
         if func not in _NEEDS_NO_VALUES:
-            map_leaves([args, kwargs or {}], nn.Parameter, touched.append)
-            self._touch(touched)
+            self._touch([leaf for leaf in tree_leaves([args, kwargs]) if isinstance(leaf, nn.Parameter)])
         return func(*args, **(kwargs or {}))
 
     def _touch(self, parameters: list[Tensor]) -> None:
-        large = [p for p in parameters if p.is_cpu and p.is_floating_point() and p.numel() >= _FEWEST_ELEMENTS]
+        plain = [p for p in parameters if not is_lazy(p) and p.is_cpu and p.layout == torch.strided]
+        large = [p for p in plain if p.is_floating_point() and p.numel() >= _FEWEST_ELEMENTS]
         for parameter in large:
             fill(parameter)
             self._bytes += parameter.nbytes - self._whole.pop(parameter, 0)

@@ -13,14 +13,8 @@ from dstrain.engine.buffers import Buffers
 from dstrain.engine.ema import Ema
 from dstrain.engine.learner import Learner
 from dstrain.engine.partitions import Partition, whole_shape
+from dstrain.engine.weight_writes import unwatched
 from dstrain.ops.tensors import named_tensors
-
-
-def whole_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter, gathered in turn. A tensor is valid only until the next one is asked for."""
-    for name, parameter in module.named_parameters():
-        with GatheredParameters(parameter):
-            yield name, parameter.detach().float()
 
 
 class State:
@@ -28,6 +22,21 @@ class State:
         self.task, self.learners, self.buffers, self.ema = task, learners, buffers, ema
         tensors, self.aliases = named_tensors(task)
         self.shapes = {name: whole_shape(tensor) for name, tensor in tensors.items()}
+
+    def whole_weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        """Each parameter in fp32, gathered in turn. A tensor is valid only until the next one is asked for."""
+        rounded = {
+            parameter: learner
+            for learner in self.learners.values()
+            if learner.layout.precision.half_weights
+            for parameter in learner.trained
+        }
+        for name, parameter in module.named_parameters():
+            if parameter in rounded:
+                yield name, rounded[parameter].whole_master(parameter)
+            else:
+                with GatheredParameters(parameter):
+                    yield name, parameter.detach().float()
 
     def describe_learners(self) -> dict[str, Any]:
         """What a checkpoint needs besides the slots."""
@@ -38,16 +47,18 @@ class State:
         return self._walk(write=False, described=self.describe_learners())
 
     def restore(self, described: dict[str, Any], fill: Callable[[Slot], None]) -> None:
-        for slot in self._walk(write=True, described=described):
-            fill(slot)
+        with unwatched():
+            for slot in self._walk(write=True, described=described):
+                fill(slot)
         for name, learner in self.learners.items():
             if learner.loss_scale.window and (saved := described[name]["loss_scale"]):
                 learner.loss_scale.scale, learner.loss_scale.good_updates = saved
         self.buffers.remember()
 
     def write_weights(self, fill: Callable[[Slot], None]) -> None:
-        for slot in self._walk(write=True, described=None):
-            fill(slot)
+        with unwatched():
+            for slot in self._walk(write=True, described=None):
+                fill(slot)
 
     def load_weights(self, fill: Callable[[Slot], None]) -> None:
         """Write weights and buffers only, and start the EMA from them."""

@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -86,8 +87,10 @@ class Job:
         """A run is over."""
         self._stall_seconds, self._last_words, self.cleanup = None, [], ExitStack()
 
-    def on_failure(self, action: Callable[[Failure], None]) -> None:
+    def on_failure(self, action: Callable[[Failure], None]) -> Callable[[], None]:
+        """Returns the function that takes the action back."""
         self._last_words.append(action)
+        return partial(self._last_words.remove, action)
 
     def say_last_words(self, failure: Failure) -> None:
         for action in reversed(self._last_words):

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from einops import rearrange
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils.flop_counter import register_flop_formula
 
 from dstrain.ops.dropout import dropout_factors
+from dstrain.ops.gpu_attention import gpu_attention
 from dstrain.ops.tensors import product_type
 
 _QUERY_BLOCK = 128
@@ -20,7 +23,7 @@ def document_attention(
     key: Tensor,
     value: Tensor,
     bounds: Tensor,
-    longest: int,
+    length: int,
     scale: float,
     dropout: float = 0.0,
     window: int = 0,
@@ -28,28 +31,19 @@ def document_attention(
 ) -> Tensor:
     """All three are (tokens, heads, width), with perhaps fewer heads of keys and values than of queries.
 
-    `bounds` holds each document's first token and then the number of tokens, as int32. No document exceeds `longest`.
+    `bounds` holds each document's first token and then the number of tokens, as int32. The tokens are rows of `length`,
+    and no document crosses from one into the next.
     A query sees `window` tokens, itself included, and `cap` is the limit of soft-capped scores. 0 turns either off.
     """
     dtype = product_type(value)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    window = window if window < longest else 0
-    if _suits_flash(query, value) and not cap:
-        reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-        return aten._flash_attention_forward(
-            query, key, value, bounds, bounds, longest, longest, dropout, True, False, scale=scale, **reach
-        )[0]
+    window = window if window < length else 0
+    # The memory plan watches its trial pass through a dispatch mode, in which this operator stands in for any kernel.
+    if query.is_cuda and (torch.compiler.is_compiling() or not is_in_torch_dispatch_mode()):
+        return gpu_attention(query, key, value, bounds, length, scale, dropout, window, cap)
     # With its seed as an input, the operator drops the same weights in backward and whenever it is recomputed.
     seed = torch.randint(2**62, (), device="cpu") if dropout else None
-    return _attend(query, key, value, bounds, seed, scale, dropout, window, cap)[0]
-
-
-def _suits_flash(query: Tensor, value: Tensor) -> bool:
-    width = query.shape[-1]
-    fits = query.is_cuda and query.dtype.itemsize == 2 and width == value.shape[-1] and width % 8 == 0
-    if not fits or (capability := torch.cuda.get_device_capability(query.device)) < (8, 0):
-        return False
-    return width <= (256 if capability in ((8, 0), (9, 0)) else 192)  # the others lack shared memory for backward
+    return _attend(query, key, value, bounds, seed, scale, dropout, window, cap, length)[0]
 
 
 def _suits_cpu_kernel(query: Tensor, value: Tensor, *options: float) -> bool:
@@ -72,6 +66,7 @@ def _attend(
     dropout: float,
     window: int,
     cap: float,
+    length: int,
 ) -> tuple[Tensor, Tensor]:
     output, log_sums = _empty_results(query, key, value)
     if _suits_cpu_kernel(query, value, dropout, window, cap):
@@ -90,6 +85,12 @@ def _attend(
 @_attend.register_fake
 def _empty_results(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return query.new_empty(*query.shape[:2], value.shape[-1]), query.new_empty(query.shape[:2], dtype=torch.float32)
+
+
+@register_flop_formula(torch.ops.dstrain.document_attention)
+def _flops(query: torch.Size, *rest: Any, **others: Any) -> int:
+    """For full rows. Without a formula, the compiler would take the operator for free to repeat."""
+    return 2 * query.numel() * rest[-1]
 
 
 @torch.library.custom_op("dstrain::document_attention_backward", mutates_args=())
@@ -157,11 +158,11 @@ def _blocks(
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:5])
-    ctx.options = inputs[5:]
+    ctx.options = inputs[5:-1]
 
 
 def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return (*_attend_backward(gradient.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 6)
+    return (*_attend_backward(gradient.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 7)
 
 
 _attend.register_autograd(_backward, setup_context=_remember)

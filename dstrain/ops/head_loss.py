@@ -25,14 +25,19 @@ def head_loss(
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
+    chosen: Tensor,
     scale: float = 1.0,
     cap: float = 0.0,
     compiled: bool = False,
 ) -> Tensor:
-    """The logits are `scale * linear(hidden)`, soft-capped at `cap` if given. Those of IGNORED targets are skipped."""
+    """The logits are `scale * linear(hidden)`, soft-capped at `cap` if given.
+
+    Only the tokens with the flat indices `chosen` count. The host finds those, as a GPU would have to be waited for.
+    """
     dtype = product_type(weight)
     wanted = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (hidden, weight, bias)]
-    return _HeadLoss.apply(hidden.flatten(0, -2), weight, bias, targets.flatten(), wanted, dtype, scale, cap, compiled)
+    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+    return _HeadLoss.apply(hidden, weight, bias, targets, chosen, wanted, dtype, scale, cap, compiled)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -45,7 +50,7 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         gradients = zip(vars(ctx).pop("gradients"), ctx.needs_input_grad, strict=False)
-        return (*(gradient.mul_(factor) if needed else None for gradient, needed in gradients), *[None] * 6)
+        return (*(gradient.mul_(factor) if needed else None for gradient, needed in gradients), *[None] * 7)
 
 
 @torch.library.custom_op("dstrain::head_loss", mutates_args=())
@@ -54,20 +59,20 @@ def _loss_and_gradients(
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
+    chosen: Tensor,
     wanted: list[bool],
     dtype: torch.dtype,
     scale: float,
     cap: float,
     compiled: bool,
 ) -> list[Tensor]:
-    total, d_hidden, d_weight, d_bias = results = _zeros(hidden, weight, bias, targets, wanted)
+    total, d_hidden, d_weight, d_bias = results = _zeros(hidden, weight, bias, targets, chosen, wanted)
     score = _score_in_pieces if hidden.is_cpu and dtype != torch.float32 else _score
-    score = _compiled_score() if compiled and hidden.is_cuda else score
+    score = _score_compiled if compiled and hidden.is_cuda else score
     with torch.autocast(hidden.device.type, enabled=False):
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        learned = (targets != IGNORED).nonzero().flatten()
-        chunks = -(-len(learned) * len(weight) // CHUNK_LOGITS["cuda" if hidden.is_cuda else "cpu"])
-        for rows in learned.tensor_split(chunks) if chunks else []:
+        chunks = -(-len(chosen) * len(weight) // CHUNK_LOGITS["cuda" if hidden.is_cuda else "cpu"])
+        for rows in chosen.tensor_split(chunks) if chunks else []:
             inputs = hidden[rows].to(dtype)
             loss, d_logits = score(_products(inputs, weight, bias), targets[rows, None], scale, cap)
             total += loss
@@ -83,7 +88,7 @@ def _loss_and_gradients(
 
 @_loss_and_gradients.register_fake
 def _zeros(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, wanted: list[bool], *rest: Any
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chosen: Tensor, wanted: list[bool], *rest: Any
 ) -> list[Tensor]:
     shapes = [
         shape if w else (0,) for shape, w in zip((hidden.shape, weight.shape, weight.shape[:1]), wanted, strict=True)
@@ -133,9 +138,15 @@ def _score_in_pieces(products: Tensor, targets: Tensor, scale: float, cap: float
     return total, products
 
 
+def _score_compiled(products: Tensor, targets: Tensor, scale: float, cap: float) -> tuple[Tensor, Tensor]:
+    for tensor in (products, targets):
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)  # each batch has another number of targets
+    return _compiled_score()(products, targets, scale, cap)
+
+
 @cache
 def _compiled_score() -> Any:
-    return torch.compile(_score)
+    return torch.compile(_score, dynamic=False, options={"deterministic": torch.are_deterministic_algorithms_enabled()})
 
 
 def _add_product(total: Tensor, first: Tensor, second: Tensor) -> None:

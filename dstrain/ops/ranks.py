@@ -1,6 +1,7 @@
 """Collective operations. Without a process group they act as one rank would."""
 
 import functools
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -50,11 +51,38 @@ def broadcast(tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
 
 def sum_numbers(numbers: dict[str, float]) -> dict[str, float]:
     """Sum each number over the ranks, which must all give the same names."""
+    return start_sum(numbers)()
+
+
+def start_sum(numbers: dict[str, float]) -> Callable[[], dict[str, float]]:
+    """Begins `sum_numbers` in the background, and returns the function that gives its result."""
     if world_size() == 1:
-        return numbers
+        return lambda: numbers
     names = sorted(numbers)
-    totals = all_sum(torch.tensor([numbers[name] for name in names], dtype=torch.float64))
-    return numbers | dict(zip(names, totals.tolist(), strict=True))
+    totals = torch.tensor([numbers[name] for name in names], dtype=torch.float64)
+    work = dist.all_reduce(totals, group=host_group(TRAINING), async_op=True)
+
+    def result() -> dict[str, float]:
+        work.wait()
+        return numbers | dict(zip(names, totals.tolist(), strict=True))
+
+    return result
+
+
+def extremes(value: int, seconds: float) -> tuple[int, int] | None:
+    """The lowest and the highest value of all ranks, or None if some do not answer in time."""
+    if world_size() == 1:
+        return value, value
+    both = torch.tensor([-value, value])
+    work = dist.all_reduce(both, dist.ReduceOp.MAX, group=host_group(TRAINING), async_op=True)
+    try:
+        work.wait(timedelta(seconds=seconds))
+    except RuntimeError:
+        if work.is_completed():  # not a timeout, but a rank that is gone
+            raise
+        return None
+    lowest, highest = both.tolist()
+    return -lowest, highest
 
 
 def gather_objects(value: T, purpose: str = TRAINING) -> list[T]:

@@ -23,7 +23,9 @@ def reroute(model: nn.Module, replacement: Callable[[nn.Conv2d], Convolve | None
 
 def replace_function(layer: nn.Module, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
     """Within the layer's forward pass, whatever its class makes of it."""
-    vars(layer)["forward"] = partial(_forward, layer.forward, original, replacement)
+    # Not the bound method, which the compiler knows by its identity: each block would need a graph of its own.
+    forward = vars(layer).get("forward") or partial(type(layer).forward, layer)
+    vars(layer)["forward"] = partial(_forward, forward, original, replacement)
 
 
 def needs_stock_operators() -> bool:

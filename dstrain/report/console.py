@@ -38,6 +38,12 @@ def start_logging(quiet: bool = False) -> None:
     LOGGER.handlers, LOGGER.propagate = [handler], False
     level = logging.WARNING if quiet else logging.INFO
     LOGGER.setLevel(level if os.environ.get("RANK", "0") == "0" else logging.CRITICAL)
+    # If torchao is installed, transformers imports it, and torch warns there of something that no user can change.
+    logging.getLogger("torch.utils._pytree").addFilter(_is_no_warning)
+
+
+def _is_no_warning(record: logging.LogRecord) -> bool:
+    return record.levelno != logging.WARNING
 
 
 def training_bar() -> Progress:

@@ -122,6 +122,8 @@ class RunFolder:
         kept = [row for row in self.read_metrics() if row["step"] <= limits.get(row["split"], step)]
         self._write(METRICS, "".join(json.dumps(row) + "\n" for row in kept))
         self.write_summary({"status": "running", "step": step})
+        if self._log:  # a second try, after the first ran out of memory
+            return
         self._log = _LogFile(self.local_file(_LOG), encoding="utf-8")
         self._log.setFormatter(Formatter("%(asctime)s %(label)s%(message)s", "%Y-%m-%d %H:%M:%S"))
         LOGGER.removeHandler(self._early)

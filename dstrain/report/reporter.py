@@ -54,6 +54,7 @@ class Reporter:
         self._speaks = ranks.rank() == 0
         self._peak_flops = peak_flops(device, precision)
         self._window, self._began, self._rate = _Window(), 0.0, 0.0
+        self._losses: dict[str, float] = {}
         self._flops_per_sample: float | None = None
         self._counted_at_size: int | None = -1
         self._board: Any = None
@@ -94,14 +95,15 @@ class Reporter:
     def count_flops(self, model: nn.Module, probe: Callable[[], int]) -> None:
         self._flops_per_sample = training_flops(model, probe)
 
-    def updated(self, step: int, losses: dict[str, float], rate: float) -> float:
-        """Returns the seconds that the update took."""
+    def updated(self, step: int, losses: dict[str, float] | None, rate: float) -> float:
+        """Returns the seconds that the update took. Without `losses`, the bar goes on showing the latest ones."""
+        self._losses = losses or self._losses
         seconds, window, self._rate = time.perf_counter() - self._began, self._window, rate
         window.updates += 1
         window.seconds += seconds
         window.flops += (self._flops_per_sample or 0) * self._batch
         if self._bar.live.is_started:
-            self._bar.update(self._task, completed=step, description=self._line(step, losses | self._figures()))
+            self._bar.update(self._task, completed=step, description=self._line(step, self._losses | self._figures()))
         if self._profile:
             self._profile.updated(seconds)
         return seconds

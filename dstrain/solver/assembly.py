@@ -88,6 +88,8 @@ def build_task(config: Config, inputs: Inputs, *, pretrained: bool, sets: Sequen
     model = recipe.build(num_classes=count, in_chans=inputs.channels)
     if not isinstance(model, nn.Module):
         raise UserError(f"model.target: {config.model.target} gives a {type(model).__name__}, not an nn.Module.")
+    if not model.training:
+        model.train()  # so that only what a task puts into evaluation mode itself stays in it
     for image_set in sets:
         if isinstance(image_set, ImageSet):
             image_set.use_model_defaults(_input_defaults(model, recipe))

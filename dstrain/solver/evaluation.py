@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from dstrain.config.schema import Solver
 from dstrain.data.loader import EvalLoader
 from dstrain.data.reading import require_enough_readable
+from dstrain.errors import UserError
 from dstrain.job import Job
 from dstrain.ops import ranks
 from dstrain.ops.batch_norm import averaging_statistics, batch_norms
 from dstrain.solver.trainer import Trainer
+from dstrain.tasks import Task
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +55,17 @@ class Evaluator:
         total, example = round(totals["count"]) + len(unreadable), f"The first is {''.join(unreadable[:1])}"
         require_enough_readable("val", len(unreadable), total, self.max_unreadable_share, example)
         return task.summarise(dict(totals)) | ({"unreadable": len(unreadable)} if unreadable else {})
+
+
+def highest_is_best(task: Task, solver: Solver) -> bool:
+    name = solver.best_metric or task.best_metric
+    higher = solver.best_mode == "max" if solver.best_mode else task.higher_is_better(name.removeprefix("ema_"))
+    if higher is None:
+        raise UserError(
+            f"solver.best_mode: is required, as the task does not know whether a higher or a lower '{name}' is better. "
+            "Set it to max or min."
+        )
+    return higher
 
 
 def recompute_statistics(trainer: Trainer, batches: Iterable[Any], job: Job) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from dstrain.config.schema import Optimizer, Rule
-from dstrain.engine.recompute.blocks import repeated_blocks
+from dstrain.engine.blocks import repeated_blocks
 from dstrain.errors import UserError, suggest
 
 

@@ -2,16 +2,20 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
+
+import torch
 
 from dstrain.config.schema import Config
 from dstrain.data.loader import Update
+from dstrain.engine.agreement import check_memory, sharing_out_of_memory
 from dstrain.errors import EvaluationError, RunError, StopRequestedError, UserError, suggest
 from dstrain.job import Job
 from dstrain.ops import ranks
 from dstrain.report.reporter import Reporter
-from dstrain.solver.evaluation import Evaluator, recompute_statistics
+from dstrain.solver.evaluation import Evaluator, highest_is_best, recompute_statistics
 from dstrain.solver.keeper import Keeper
 from dstrain.solver.loaders import Loaders
 from dstrain.solver.progress import Progress
@@ -36,6 +40,8 @@ class Loop:
     job: Job
     progress: Progress
     _save_owed: bool = False
+    _is_first_update: bool = True
+    _unread: list[Outcome] = field(default_factory=list)
 
     def run(self) -> bool:
         """Train to the end and return True, or to a signal and return False. Either way the run is saved."""
@@ -45,6 +51,8 @@ class Loop:
                 self._train_rest_of_epoch()
             return True
         except StopRequestedError:
+            if self._unread:  # a task's own long work was stopped between two log steps
+                self._read_outcomes()
             self.keeper.save(self.progress)
             self.keeper.saver.finish()
             return False
@@ -58,40 +66,61 @@ class Loop:
         for update in self.reporter.timed(self.loaders.rest_of_epoch(progress.step, order)):
             step = Step(progress.step, epoch, seed)
             self._look_at(update, step)
-            factors = {part: schedule.factor(step.index) for part, schedule in self.schedules.items()}
-            outcome = self.trainer.update(update.micro_batches, step, factors)
-            progress.step += 1
-            stop = self._account_for(update, outcome, factors[MAIN])
+            with sharing_out_of_memory() if self._is_first_update else nullcontext():
+                stop = self._update(update, step)
+            self._report(stop)
             if stop and progress.step < self.loaders.total_steps:
                 raise StopRequestedError
             self._evaluate_and_save_if_due()
 
-    def _account_for(self, update: Update, outcome: Outcome, factor: float) -> bool:
-        """Agree on the update's losses and on what happens next, in one collective. Returns whether to stop."""
+    def _update(self, update: Update, step: Step) -> bool:
+        """Queues one update on the device. Returns whether any rank has been asked to stop."""
+        losses, parts = self.trainer.accumulate(update.micro_batches, step)
+        if self._is_first_update:
+            check_memory()
+        # The hosts exchange these while the devices work.
+        flags_of_all_ranks = ranks.start_sum(
+            {"stop": self.job.stop_requested, "save": self.keeper.overdue(), "unreadable": len(update.unreadable)}
+        )
+        factors = {part: self.schedules[part].factor(step.index) for part in parts}
+        self._unread.append(self.trainer.apply(losses, step, factors))
+        flags = flags_of_all_ranks()
+        self.progress.step += 1
+        self._save_owed |= bool(flags["save"])
+        if flags["unreadable"]:
+            self._note_unreadable(update)
+        return bool(flags["stop"])
+
+    def _report(self, stop: bool) -> None:
+        """Results are read from the device only when they are logged, or before the run is evaluated or saved."""
+        progress, solver, epoch = self.progress, self.config.solver, self.loaders.steps_per_epoch
         self.job.tick()
         self.keeper.saver.check()
-        flags = {
-            " stop": self.job.stop_requested,
-            " save": self.keeper.overdue(),
-            " unreadable": len(update.unreadable),
-        }
-        losses = ranks.sum_numbers(outcome.losses | flags)
-        stop, overdue, unreadable = (losses.pop(flag) for flag in flags)
-        self._save_owed |= bool(overdue)
-        if unreadable:
-            self._note_unreadable(update)
-        if outcome.applied:
-            self.progress.skipped_in_a_row = 0
-            self.progress.since_log.add(losses | {"grad_norm": outcome.grad_norm})
-            self.progress.since_evaluation.add(losses)
-        else:
-            self._note_skip(losses)
-        self.progress.seconds += self.reporter.updated(
-            self.progress.step, losses, self.schedules[MAIN].horizon.rate * factor
-        )
+        intervals = (self.reporter.frequency, solver.eval_interval(epoch), solver.save_iterations or epoch)
+        must_read = stop or self._save_owed or self._is_first_update or any(map(self._due, intervals))
+        losses, self._is_first_update = self._read_outcomes() if must_read else None, False
+        schedule = self.schedules[MAIN]
+        rate = schedule.horizon.rate * schedule.factor(progress.step - 1)
+        progress.seconds += self.reporter.updated(progress.step, losses, rate)
         if self._due(self.reporter.frequency):
-            self.reporter.log_training(self.progress.step, self.progress.since_log.take())
-        return bool(stop)
+            self.reporter.log_training(progress.step, progress.since_log.take())
+
+    def _read_outcomes(self) -> dict[str, float]:
+        """Accounts for all updates since the last call, with one read. Returns the latest losses."""
+        outcomes, self._unread, progress = self._unread, [], self.progress
+        shares = {f"{n} {name}": share for n, each in enumerate(outcomes) for name, share in each.losses.items()}
+        tensors = [*(outcome.grad_norm for outcome in outcomes), *shares.values()]
+        values = torch.stack([tensor.to(self.trainer.layout.device).float().reshape(()) for tensor in tensors]).tolist()
+        totals = ranks.sum_numbers(dict(zip(shares, values[len(outcomes) :], strict=True)))
+        for number, (outcome, norm) in enumerate(zip(outcomes, values, strict=False)):
+            losses = {name: totals[f"{number} {name}"] for name in outcome.losses}
+            if math.isfinite(norm):
+                progress.skipped_in_a_row = 0
+                progress.since_log.add(losses | {"grad_norm": norm})
+                progress.since_evaluation.add(losses)
+            else:
+                self._note_skip(progress.step - len(outcomes) + 1 + number, losses, outcome.loss_scale)
+        return losses
 
     def _evaluate_and_save_if_due(self) -> None:
         progress, solver, epoch = self.progress, self.config.solver, self.loaders.steps_per_epoch
@@ -128,10 +157,10 @@ class Loop:
         progress.metrics, progress.evaluated_step = metrics, progress.step
 
     def _score(self, metrics: dict[str, float]) -> float:
-        task = self.trainer.task
-        if (name := self.config.solver.best_metric or task.best_metric) not in metrics:
+        task, solver = self.trainer.task, self.config.solver
+        if (name := solver.best_metric or task.best_metric) not in metrics:
             raise EvaluationError(f"solver.best_metric: the evaluation has no '{name}'. {suggest(name, metrics)}")
-        return metrics[name] if task.higher_is_better(name.removeprefix("ema_")) else -metrics[name]
+        return metrics[name] if highest_is_best(task, solver) else -metrics[name]
 
     def _recompute_statistics(self) -> None:
         if not self.loaders.calibration:
@@ -145,6 +174,8 @@ class Loop:
 
     def _look_at(self, update: Update, step: Step) -> None:
         trainer = self.trainer
+        if trainer.writes.expected and not step.index:
+            return  # such a model may set its weights from the first batch that it sees
         if self.reporter.needs_flops(step.index):
             with trainer.evaluating():
                 self.reporter.count_flops(
@@ -168,14 +199,13 @@ class Loop:
                 f"than dataloader.max_unreadable_share ({loader.max_unreadable_share}) allows. The last was {lines[-1]}"
             )
 
-    def _note_skip(self, losses: dict[str, float]) -> None:
+    def _note_skip(self, step: int, losses: dict[str, float], loss_scale: float | None) -> None:
         progress = self.progress
         progress.skipped += 1
         progress.skipped_in_a_row += 1
         cause = "gradient" if all(map(math.isfinite, losses.values())) else "loss"
-        scale = self.trainer.learners[MAIN].loss_scale
-        rescaled = f" The loss scale is now {scale.scale:g}." if scale.window else ""
-        log.warning(f"Update {progress.step} was skipped: its {cause} is non-finite.{rescaled}")
+        rescaled = f" The loss scale is now {loss_scale:g}." if loss_scale else ""
+        log.warning(f"Update {step} was skipped: its {cause} is non-finite.{rescaled}")
         if progress.skipped_in_a_row >= min(self.config.solver.max_skipped_updates, self.loaders.total_steps):
             raise RunError(
                 f"The last {progress.skipped_in_a_row} updates all had a non-finite loss or gradient, so the run stops "

@@ -70,10 +70,9 @@ def state_slots(recipe: Recipe) -> int:
     return sum(isinstance(kept, Tensor) and kept.shape == (2, 2) for kept in optimizer.state[parameter].values())
 
 
-def build_optimizer(recipe: Recipe, config: Optimizer, module: nn.Module) -> torch.optim.Optimizer:
+def optimizer_groups(recipe: Recipe, config: Optimizer, module: nn.Module) -> list[dict[str, Any]]:
     rules = getattr(recipe.factory, "default_rules", [])
-    groups = parameter_groups(recipe.key, module, config, _sample(recipe).defaults, rules)
-    return recipe.build(groups)
+    return parameter_groups(recipe.key, module, config, _sample(recipe).defaults, rules)
 
 
 def _sample(recipe: Recipe) -> torch.optim.Optimizer:

@@ -12,7 +12,6 @@ from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.manifest import OPTIMIZER, WEIGHTS
 from dstrain.checkpoint.saver import Slot
 from dstrain.config.schema import Config
-from dstrain.engine.state import whole_weights
 from dstrain.job import Job
 from dstrain.ops import ranks
 from dstrain.report.console import work_bar
@@ -50,7 +49,7 @@ class SolverServices:
                     yield result
 
     def weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-        return whole_weights(module)
+        return self._trainer.state.whole_weights(module)
 
     def set_weights(self, values: Mapping[nn.Parameter, Tensor], forget: bool = False) -> None:
         named = {WEIGHTS + name: values[p] for name, p in self._trainer.task.named_parameters() if p in values}

@@ -1,23 +1,29 @@
 """Setting up a training run, and leaving its folder complete."""
 
+import gc
 import logging
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
+
+import torch
 
 from dstrain.checkpoint.weights import open_weights
 from dstrain.config.schema import Config
 from dstrain.config.sizes import in_units
 from dstrain.config.targets import resolve
 from dstrain.data.loader import BatchLayout
+from dstrain.engine.agreement import OutOfMemoryEverywhereError
 from dstrain.engine.layout import Layout
 from dstrain.ops import ranks
 from dstrain.report.folder import RunFolder
+from dstrain.solver.evaluation import highest_is_best
 from dstrain.solver.identity import describe_run
 from dstrain.solver.keeper import Keeper
 from dstrain.solver.loaders import Loaders
 from dstrain.solver.loop import Loop
 from dstrain.solver.optimizers import Part, base_rate
 from dstrain.solver.planning.decision import record
+from dstrain.solver.planning.options import Option
 from dstrain.solver.progress import Progress
 from dstrain.solver.restoring import resume, start_afresh
 from dstrain.solver.schedules import SCHEDULES, Constant, Horizon
@@ -27,23 +33,49 @@ from dstrain.solver.work import Work
 from dstrain.tasks import Phase
 from dstrain.tasks.base import MAIN
 
+_COMPILED = {"none": "", "blocks": ", compiled", "cuda graph": ", compiled into a CUDA graph"}
+
 log = logging.getLogger(__name__)
 
 
 def train(work: Work, phase: Phase) -> bool:
+    """Returns False if a signal stopped the run. If the first update runs out of memory, a leaner plan is tried."""
+    work.folder.require_fit_for_training(work.request.resume)
+    plans: list[Option] = []
+    while True:
+        cleanup = work.job.cleanup.enter_context(ExitStack())
+        try:
+            return _train(work, phase, plans, cleanup)
+        except OutOfMemoryEverywhereError as error:
+            log.warning(f"The first update ran out of memory, so the run starts again with a leaner plan: {error}")
+        cleanup.close()
+        gc.collect()  # the engines are full of cycles
+        torch.cuda.empty_cache()
+
+
+def _train(work: Work, phase: Phase, plans: list[Option], cleanup: ExitStack) -> bool:
+    """One attempt. It adds its plan to `plans`, and all that it opens to `cleanup`."""
     request, layout, folder, job = work.request, work.layout, work.folder, work.job
     config, solver = request.config, request.config.solver
-    folder.require_fit_for_training(request.resume)
     weights = open_weights(request.load_path) if request.load_path and not folder.steps else None
-    setup = set_up(config, work.parts, layout, folder.location if folder.steps else None, pretrained=not folder.steps)
+    earlier, failed = folder.location if folder.steps else None, plans[-1] if plans else None
+    setup = set_up(config, work.parts, layout, earlier, pretrained=not earlier, failed=failed)
+    plans.append(setup.plan)
     assembly, batches = setup.assembly, setup.batches
-    loaders = Loaders(config, assembly.train_set, assembly.val_set, batches, layout.device)
-    job.cleanup.callback(loaders.close)
+    history: dict[str, Any] = {
+        "update_seconds": setup.plan.seconds,
+        "folder": folder.location,
+        "resumed": bool(earlier),
+    }
+    loaders = Loaders(config, assembly.train_set, assembly.val_set, batches, layout.device, **history)
+    cleanup.callback(loaders.close)
     schedules = _schedules(config, work.parts, layout, loaders)
+    if loaders.val is not None:
+        highest_is_best(assembly.task, solver)  # refuses a metric of unknown direction before training
     identity = describe_run(config, assembly)
-    trainer = job.cleanup.enter_context(closing(setup.trainer()))
+    trainer = cleanup.enter_context(closing(setup.trainer()))
     keeper = Keeper(folder, trainer, schedules, identity, solver, job, setup.plan.save_buffer)
-    job.cleanup.callback(keeper.saver.close)
+    cleanup.callback(keeper.saver.close)
 
     progress = Progress()
     if folder.steps:
@@ -61,11 +93,13 @@ def train(work: Work, phase: Phase) -> bool:
 
     work.describe(trainer, assembly, progress)
     record(setup.planner, setup.plan, folder.location)
+    loaders.record()
     log.info(_announcement(setup, loaders.total_steps, folder))
     reporter = work.reporter(batches)
     reporter.start(progress.step, loaders.total_steps, loaders.steps_per_epoch, loaders.image_size)
-    job.on_failure(lambda failure: keeper.saver.linger(failure.grace_seconds))
-    job.on_failure(lambda _: reporter.close())
+    cleanup.callback(reporter.close)
+    cleanup.callback(job.on_failure(lambda failure: keeper.saver.linger(failure.grace_seconds)))
+    cleanup.callback(job.on_failure(lambda _: reporter.close()))
     work.begin()
     if finished := Loop(config, trainer, schedules, loaders, keeper, reporter, job, progress).run():
         keeper.export_final(progress)
@@ -91,7 +125,7 @@ def _announcement(setup: Setup, total_steps: int, folder: RunFolder) -> str:
     assembly, layout, batches = setup.assembly, setup.planner.layout, setup.batches
     parameters = sum(getattr(p, "ds_numel", p.numel()) for p in assembly.task.model.parameters())
     return (
-        f"Training {parameters:,} parameters on {layout}, in {folder.location}\n"
+        f"Training {parameters:,} parameters on {layout}{_COMPILED[setup.plan.compilation]}, in {folder.location}\n"
         f"{len(assembly.train_set):,} samples, {total_steps:,} updates of {batches.global_batch_size} "
         f"(micro-batch {batches.micro_batch_size}, accumulation {batches.accumulation}), "
         f"with a predicted peak of {in_units(setup.plan.peak)} per rank"

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from dstrain.checkpoint.weights import Weights
+from dstrain.tasks.directions import is_higher_better
 from dstrain.tasks.services import Phase, Services
 
 MAIN = "main"
@@ -64,6 +65,8 @@ class Task(nn.Module):
     """Whether the model's outputs stand for the training set's classes, so that evaluation must number them alike."""
     sync_bn = False
     """Whether the method itself needs BatchNorm over all ranks, whatever `solver.sync_bn` says."""
+    static_graph = True
+    """False if the layers that run, or their sizes, change from pass to pass. `compile: auto` then stays off."""
     phases: ClassVar[dict[str, Phase]] = {}
     solver: Services
     """There from the first hook on, but not in `loss`, `passes`, `counts` or `predict`."""
@@ -119,8 +122,9 @@ class Task(nn.Module):
         """Metrics from the sums over the whole validation set."""
         return {name: total / sums["count"] for name, total in sums.items()} | {"count": round(sums["count"])}
 
-    def higher_is_better(self, metric: str) -> bool:
-        return not metric.endswith("loss")
+    def higher_is_better(self, metric: str) -> bool | None:
+        """By default the usual names are known, such as `mae` or `top1`. For None, `solver.best_mode` must say."""
+        return is_higher_better(metric)
 
     def before_epoch(self, step: Step, weights: WholeWeights) -> None:
         """`weights(module)` yields a module's whole parameters on any ZeRO stage. All ranks must call it alike."""

@@ -24,14 +24,22 @@ class Rows(NamedTuple):
     """The token that follows each one, or IGNORED."""
     bounds: Tensor
     """Where each document starts when the rows are joined, and where the last one ends."""
-    learned: int
-    """The number of targets."""
+    chosen: Tensor
+    """The places of the targets when the rows are joined."""
+    filled: Tensor
+    """False for padding."""
+
+    @property
+    def learned(self) -> int:
+        """The number of targets."""
+        return len(self.chosen)
 
 
 def rows_of(rows: Sequence[Sequence[np.ndarray]], length: int) -> Rows:
     """Each row is some documents as they are stored. A document takes one place less than it has tokens."""
     tokens, positions = np.zeros((2, len(rows), length), np.int64)
     targets = np.full_like(tokens, IGNORED)
+    filled = np.zeros(tokens.shape, bool)
     for row, documents in enumerate(rows):
         start = 0
         for stored in documents:
@@ -39,10 +47,11 @@ def rows_of(rows: Sequence[Sequence[np.ndarray]], length: int) -> Rows:
             tokens[row, place] = np.maximum(stored, ~stored)[:-1]
             targets[row, place] = np.where(stored < 0, IGNORED, stored)[1:]
             positions[row, place] = np.arange(len(stored) - 1)
+        filled[row, :start] = True
         positions[row, start:] = np.arange(length - start)
     bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
-    tensors = [torch.tensor(array, device="cpu") for array in (tokens, positions, targets, bounds)]
-    return Rows(tensors[0], tensors[1], tensors[2], tensors[3], int((targets != IGNORED).sum()))
+    arrays = (tokens, positions, targets, bounds, np.flatnonzero(targets != IGNORED), filled)
+    return Rows._make(torch.tensor(array, device="cpu") for array in arrays)
 
 
 class PackedText(Source):

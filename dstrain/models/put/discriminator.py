@@ -20,7 +20,7 @@ class SpectralConv(nn.Conv2d):
         super().__init__(in_channels, out_channels, 4, stride, padding=1, bias=False)
         self.register_buffer("left", torch.zeros(out_channels))
         self.register_buffer("right", torch.randn(self.weight[0].numel()))
-        for _ in range(FIRST_ITERATIONS):
+        for _ in range(0 if self.weight.is_meta else FIRST_ITERATIONS):  # `dstrain plan` builds without values
             self.iterate(self.weight)
 
     @torch.no_grad()

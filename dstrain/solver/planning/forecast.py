@@ -16,6 +16,7 @@ from dstrain.ops.tensors import parameters_on_meta
 from dstrain.solver.assembly import assemble
 from dstrain.solver.batches import batch_layout
 from dstrain.solver.optimizers import parts_of
+from dstrain.solver.planning.decision import tell_of_failed_trial
 from dstrain.solver.planning.hardware import Hardware
 from dstrain.solver.planning.planner import Planner, shortfall, table
 from dstrain.solver.setup import prepare
@@ -33,14 +34,16 @@ def forecast(config: Config, hardware: Hardware) -> Planner:
     config.dataloader.train, config.dataloader.val = _at_hand(config.dataloader.train), None
     assembly = assemble(config, pretrained=False, building=parameters_on_meta, only_planning=True)
     prepare(assembly.task, parts)
-    return Planner(config, assembly, parts, layout, hardware, device)
+    return Planner(config, assembly, parts, layout, hardware)
 
 
 def describe(planner: Planner) -> str:
     hardware, options = planner.hardware, planner.options(every_layout=True)
     parameters = sum(parameter.numel() for parameter in planner.assembly.task.parameters())
     ranks = f"{hardware.ranks} {'GPU' if hardware.on_gpu else 'CPU'} rank{'s' * (hardware.ranks > 1)}"
-    title = f"{parameters:,} parameters in {planner.layout.precision} on {ranks}, with {in_units(hardware.memory)} each"
+    precision = planner.layout_of(options[0]).precision
+    title = f"{parameters:,} parameters in {precision} on {ranks}, with {in_units(hardware.memory)} each"
+    tell_of_failed_trial(planner, options[0])
     verdict = "A run takes the first line." if options[0].fits else f"Nothing fits: {shortfall(options[0], hardware)}."
     return f"{title} to use:\n{table(options)}\n{verdict}"
 

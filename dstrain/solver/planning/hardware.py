@@ -22,7 +22,7 @@ class Hardware:
     """Per rank. On a CPU it is that of the whole process."""
     host_memory: int
     in_use: int = 0
-    """The part of `memory` that the interpreter, libraries and data have taken."""
+    """The part of `memory` that data takes, and on a CPU the interpreter and libraries."""
 
     def flops(self, precision: str) -> float:
         return (4e13 if precision == "fp32" else 4e14) if self.on_gpu else 1e11

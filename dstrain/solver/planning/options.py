@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dstrain.engine.footprint import Elements, Footprint
-from dstrain.engine.heap import reuses_freed_places
 from dstrain.engine.layout import Layout
+from dstrain.engine.prepare import Compilation
 from dstrain.solver.planning.hardware import Hardware
 from dstrain.solver.planning.workload import Workload
 
-Recomputation = Literal["none", "full"] | int
+Checkpointing = Literal["none", "full"] | int
 
 # What a prediction may be short by, chiefly through a fragmented heap.
 MARGIN = 1.15
@@ -23,13 +23,17 @@ _SECONDS_PER_HOOK = (0, 5e-5, 1e-4, 5e-4)
 _PCIE, _HOST_OPTIMIZER_RATE = 2e10, 1e9
 _WAITING_FOR_HOST, _PAGE_FAULTS = 1.15, 1.2
 _STEADY_BATCH_NORM = 16
+# What compiling leaves of the memory traffic and of the launches.
+_FUSED = 0.4
+# A CUDA graph needs the model compiled whole, which takes too long for one with more operators.
+_MOST_REPLAYED_CALLS = 1500
 
 
 @dataclass(frozen=True)
 class Option:
     deepspeed: str
     micro_batch_size: int
-    activation_checkpointing: Recomputation
+    activation_checkpointing: Checkpointing
     lean_heap: bool
     model_state: int
     activations: int
@@ -38,6 +42,8 @@ class Option:
     save_buffer: int
     seconds: float
     fits: bool
+    half_weights: bool = False
+    compilation: Compilation = "none"
 
 
 @dataclass(frozen=True)
@@ -53,34 +59,34 @@ class Costs:
     has_batch_norm: bool
     saves_midway: bool
     limited: bool
+    compiled: bool
+    may_replay: bool
+    """Whether every update launches the same kernels, as a CUDA graph needs."""
 
-    def option(self, micro: int, asked: Recomputation | Literal["auto"], compiled: bool) -> Option:
+    def option(self, micro: int, asked: Checkpointing | Literal["auto"]) -> Option:
         """With `auto`, as little is recomputed as fits."""
         if asked != "auto":
             return self._priced(micro, asked)
         if (plain := self._priced(micro, "none")).fits or not self.workload.passes:
             return plain
-        if compiled:
-            return self._priced(micro, "full")
         room = self.hardware.memory / MARGIN - self._at_rest() - self._in_pass(micro) - _LEAST_SAVE_BUFFER
-        # With some slack, for passes that differ from the one that was measured.
-        least = 1.05 * self.workload.least(micro) if room > 0 or micro <= 2 else self.workload.stored(micro)
-        return self._priced(micro, int(max(room // 2**20, least // 2**20 + 1)) * 2**20)
+        activations = self.workload.activations(micro)
+        least = activations.least if room > 0 or micro <= 2 else activations.peak()  # which is quicker to find
+        budget = int(max(room // 2**20, least // 2**20 + 1)) * 2**20
+        return self._priced(micro, budget) if budget < activations.peak() else plain
 
-    def _priced(self, micro: int, recomputation: Recomputation) -> Option:
-        """A CPU is faster if its heap keeps what is freed, but a budget then saves only if those places are reused."""
-        wasted = isinstance(recomputation, int) and not reuses_freed_places()
-        frugal = self.hardware.on_gpu or self.limited or self.layout.stage == 3 or wasted
+    def _priced(self, micro: int, recomputation: Checkpointing) -> Option:
+        """A CPU is faster if its heap keeps what is freed, but it takes more memory."""
+        frugal = self.hardware.on_gpu or self.limited or self.layout.stage == 3
         if not frugal and (ample := self._with_heap(micro, recomputation, lean=False)).fits:
             return ample
         return self._with_heap(micro, recomputation, lean=True)
 
-    def _with_heap(self, micro: int, recomputation: Recomputation, lean: bool) -> Option:
-        hardware, state, stored = self.hardware, self.state, self.workload.stored(micro)
-        if isinstance(recomputation, int):
-            activations = min(recomputation, stored)
-        else:
-            activations = self.workload.least(micro) if recomputation == "full" else stored
+    def _with_heap(self, micro: int, recomputation: Checkpointing, lean: bool) -> Option:
+        hardware, state, found = self.hardware, self.state, self.workload.activations(micro)
+        activations = stored = (found.as_compiled() if self.compiled else found).peak()
+        if recomputation != "none":
+            activations = min(found.peak(found.blocks) if recomputation == "full" else recomputation, stored)
         # Within one backward pass, gradients grow as activations are freed. A kept heap seldom has holes that fit them.
         passing, stepping = activations + self._in_pass(micro), state.buffers + state.gradients + state.in_step
         unshared = int(_HOLES * activations) + state.in_step + state.gradients * (not self._accumulates(micro))
@@ -91,7 +97,8 @@ class Costs:
         if not hardware.on_gpu:
             peak = peak + saving if self.saves_midway else max(peak, self._at_rest() + saving)
         host = state.host + saving if hardware.on_gpu else 0
-        seconds = self._seconds(micro, 1 - activations / stored if stored else 0, isinstance(recomputation, int))
+        replays = recomputation == "none" and 2 * peak < hardware.memory and self._is_bound_by_launches(micro)
+        seconds = self._seconds(micro, 1 - activations / stored if stored else 0, replays)
         return Option(
             deepspeed=self.name,
             micro_batch_size=micro,
@@ -104,10 +111,18 @@ class Costs:
             save_buffer=save_buffer,
             seconds=seconds * (_PAGE_FAULTS if lean and not hardware.on_gpu else 1),
             fits=peak * MARGIN <= hardware.memory + 1 and host <= hardware.host_memory,
+            half_weights=self.layout.precision.half_weights,
+            compilation="cuda graph" if replays else "blocks" if self.compiled else "none",
         )
 
+    def _is_bound_by_launches(self, micro: int) -> bool:
+        """Whether one GPU would wait for the host to launch its kernels, and a CUDA graph can do that in its place."""
+        calls = len(self.workload.operators)
+        suits = self.may_replay and self.layout.stage == 0 and not self._accumulates(micro)
+        return suits and 0 < calls <= _MOST_REPLAYED_CALLS and calls * _SECONDS_PER_CALL > self._forward_seconds(micro)
+
     def _accumulates(self, micro: int) -> bool:
-        return micro < self.share or len(self.workload.passes) > 1
+        return micro < self.share or self.workload.passes > 1
 
     def _in_pass(self, micro: int) -> int:
         """What a pass needs besides its activations."""
@@ -115,19 +130,23 @@ class Costs:
         return state.buffers + state.in_pass + working + state.gradients * self._accumulates(micro)
 
     def _at_rest(self) -> int:
-        others = 0 if self.hardware.on_gpu else self.hardware.in_use + _LATER_LIBRARIES + self.state.host
-        return others + self.state.resident
+        others = 0 if self.hardware.on_gpu else _LATER_LIBRARIES + self.state.host
+        return self.hardware.in_use + others + self.state.resident
 
-    def _seconds(self, micro: int, dropped: float, recorded: bool) -> float:
+    def _forward_seconds(self, micro: int) -> float:
+        hardware, workload = self.hardware, self.workload
+        arithmetic = workload.flops * micro / workload.samples / hardware.flops(self.layout.precision.name)
+        return arithmetic + workload.traffic(micro) * (_FUSED if self.compiled else 1) / hardware.bandwidth
+
+    def _seconds(self, micro: int, dropped: float, replays: bool) -> float:
         """A round figure for one update, good only for ranking."""
         hardware, workload, zero, stage = self.hardware, self.workload, self.layout.zero, self.layout.stage
-        forward = workload.flops * micro / workload.samples / hardware.flops(self.layout.precision.name)
-        forward += workload.traffic(micro) / hardware.bandwidth
-        tensors = sum(part.tensors for part in self.parts)
-        overhead = workload.calls * _SECONDS_PER_CALL * (3 + 4 * recorded) + tensors * _SECONDS_PER_HOOK[stage]
+        forward, tensors = self._forward_seconds(micro), sum(part.tensors for part in self.parts)
+        launches = 3 * len(workload.operators) * (0 if replays else _FUSED if self.compiled else 1)
+        overhead = launches * _SECONDS_PER_CALL + tensors * _SECONDS_PER_HOOK[stage]
         count, trained = self.share // micro, sum(part.trained for part in self.parts)
-        width = 2 if self.layout.precision.half_weights else 4
-        gradients, weights = width * trained, width * sum(part.total for part in self.parts)
+        width, gradient_width = self.layout.widths
+        gradients, weights = gradient_width * trained, width * sum(part.total for part in self.parts)
         sent = (2 * gradients, 2 * gradients, (count + 1) * gradients, count * (gradients + 2 * weights))[stage]
         seconds = count * (forward * (3 + dropped**2) + overhead) + sent * (1 - 1 / hardware.ranks) / hardware.link
         if "offload_optimizer" in zero:

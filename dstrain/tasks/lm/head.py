@@ -23,12 +23,13 @@ class Head:
     scale: float
     cap: float
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        """Stands in for the linear layer's own, because under ZeRO-3 the weight is whole only in there."""
+    def forward(self, hidden: Tensor, targets: tuple[Tensor, Tensor] | None = None, compiled: bool = False) -> Tensor:
+        """Stands in for the linear layer's own, because under ZeRO-3 the weight is whole only in there. Given
+        the targets and the indices of those that count, it returns their summed loss."""
         weight, bias = self.linear.weight, self.linear.bias
         if targets is None:
             return F.linear(hidden, weight, bias)
-        return head_loss(hidden, weight, bias, targets, self.scale, self.cap, torch.compiler.is_compiling())
+        return head_loss(hidden, weight, bias, *targets, self.scale, self.cap, compiled)
 
 
 class _BodyOutput:

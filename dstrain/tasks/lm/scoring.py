@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
+from dstrain.data.text.rows import Rows
 from dstrain.ops.dropout import QuickDropout
 from dstrain.ops.head_loss import IGNORED
 from dstrain.tasks.lm.attention import PACKED
@@ -20,13 +21,13 @@ log = logging.getLogger(__name__)
 
 
 class Scorer:
-    """Makes `model(rows=(tokens, positions, targets, bounds))` return the loss. Other calls work as before."""
+    """Makes `model(rows=batch)` return the loss. Other calls work as before."""
 
     def __init__(self, model: Any, packing: bool) -> None:
         _swap_slow_layers(model)
         self.head, self._packing = find_head(model), packing
         self._config, self._stock_attention = model.config, model.config._attn_implementation
-        self._stock_forward = model.forward
+        self._model, self._stock_forward = model, model.forward
         if self.head:
             self.head.linear.forward = self.head.forward  # type: ignore[method-assign, assignment]
         else:
@@ -42,20 +43,30 @@ class Scorer:
         for part in self.head.body(input_ids=tokens, use_cache=False)[0].split(_PROBED_TOKENS, dim=1):
             self.head.linear(part)
 
-    def _forward(self, *args: Any, rows: tuple[Tensor, ...] | None = None, **kwargs: Any) -> Any:
+    def _forward(self, *args: Any, rows: Rows | None = None, **kwargs: Any) -> Any:
         self._choose_attention(packed=rows is not None)
-        return self._stock_forward(*args, **kwargs) if rows is None else self._loss(*rows)
+        return self._stock_forward(*args, **kwargs) if rows is None else self._loss(rows)
 
-    def _loss(self, tokens: Tensor, positions: Tensor, targets: Tensor, bounds: Tensor) -> Tensor:
-        inputs = {"input_ids": tokens, "use_cache": False}
-        if self._packing:
-            # Given a mask, transformers does not search the positions for documents, which would stall a GPU.
-            everything = torch.ones_like(tokens, dtype=torch.bool)
-            inputs |= {"attention_mask": everything, "position_ids": positions, "document_bounds": bounds}
+    def route(self, rows: Rows) -> None:
+        """A forward pass for the sake of the routers' choices, without the head."""
+        self._choose_attention(packed=True)
+        (self.head.body if self.head else self._stock_forward)(**self._inputs(rows))
+
+    def _loss(self, rows: Rows) -> Tensor:
         if self.head:
-            return self.head.linear(self.head.body(**inputs)[0], targets)
-        logits = self._stock_forward(**inputs).logits.flatten(0, 1).float()
-        return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum")
+            hidden, compiled = self.head.body(**self._inputs(rows))[0], vars(self._model).get("is_compiled", False)
+            return self.head.linear(hidden, (rows.targets, rows.chosen), compiled)
+        logits = self._stock_forward(**self._inputs(rows)).logits.flatten(0, 1).float()
+        return F.cross_entropy(logits, rows.targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+    def _inputs(self, rows: Rows) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"input_ids": rows.tokens, "use_cache": False}
+        if not self._packing:
+            return inputs
+        torch._dynamo.maybe_mark_dynamic(rows.bounds, 0)  # one compiled block serves any number of documents
+        # Given a mask, transformers does not search the positions for documents, which would stall a GPU.
+        everything = torch.ones_like(rows.tokens, dtype=torch.bool)
+        return inputs | {"attention_mask": everything, "position_ids": rows.positions, "document_bounds": rows.bounds}
 
     def _choose_attention(self, packed: bool) -> None:
         """The choice outlasts the call, since backward may recompute a layer."""

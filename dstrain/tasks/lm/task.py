@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain
@@ -25,6 +25,7 @@ from dstrain.models.from_hf import Origin
 from dstrain.tasks.base import Loss, Step, Task
 from dstrain.tasks.lm.adapting import adapted
 from dstrain.tasks.lm.attention import can_pack
+from dstrain.tasks.lm.balancing import BalancingLoss
 from dstrain.tasks.lm.causality import require_causal
 from dstrain.tasks.lm.data import longest_row, rows_for, summary_of
 from dstrain.tasks.lm.export import Export
@@ -72,7 +73,7 @@ class LanguageModelling(Task):
         self._openings: list[list[int]] = []
         self._texts: dict[str, PackedText] = {}
         self._published_stops, self._is_causal = stop_tokens(model), False
-        self.scorer = Scorer(model, self.packing)
+        self.scorer, self.balancing = Scorer(model, self.packing), BalancingLoss.of(model)
         self.adapters = Adapters(model, lora) if lora else None
 
     @cached_property
@@ -125,10 +126,21 @@ class LanguageModelling(Task):
         return {"tokens": batch.learned}
 
     def loss(self, batch: Rows, step: Step) -> Loss:
-        return Loss(self.model(rows=batch[:4]), per="tokens")
+        total = self.model(rows=batch)
+        if not self.balancing:
+            return Loss(total, per="tokens")
+        # The plan's trial pass comes without `before_update`, and must not wait for other ranks.
+        balancing = self.balancing(batch, step.kept.get("routed"), share_counts="routed" in step.kept)
+        return Loss(total + balancing, per="tokens", terms={"balancing_loss": balancing})
+
+    def before_update(self, micro_batches: Sequence[Rows], step: Step) -> None:
+        if self.balancing:
+            step.kept["routed"] = self.balancing.count_ahead(
+                micro_batches, lambda batch: self.solver.infer(partial(self.scorer.route, batch))
+            )
 
     def evaluate(self, batch: Rows) -> dict[str, Tensor | float]:
-        return {"count": len(batch.tokens), "tokens": batch.learned, "loss": self.model(rows=batch[:4])}
+        return {"count": len(batch.tokens), "tokens": batch.learned, "loss": self.model(rows=batch)}
 
     def summarise(self, sums: dict[str, float]) -> dict[str, float]:
         loss = sums["loss"] / sums["tokens"]

@@ -28,6 +28,7 @@ _ENDS = ("largest", "smallest")
 
 class BigNas(Classification):
     model: Supernet
+    static_graph = False
     phases: ClassVar[dict[str, Phase]] = {
         "train_supnet": Phase(),
         "sample_flops": Phase(lambda task: task.sample_flops(), needs_weights=False),

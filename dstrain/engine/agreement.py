@@ -1,0 +1,85 @@
+"""Lets the ranks find out that they have parted ways, before a collective would hang or mix up their data."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from dstrain.errors import UserError, first_line
+from dstrain.ops import ranks
+
+_OUT_OF_MEMORY, _END = -2, -1
+_LONGEST_WAIT_AFTER_FAILURE = 60
+_REMEMBERED_CALLS = 200_000
+
+
+class OutOfMemoryEverywhereError(Exception):
+    """Some rank ran out of memory. Every rank raises this, and none is left in a collective."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator: can't allocate memory" in str(error)
+
+
+@contextmanager
+def sharing_out_of_memory() -> Iterator[None]:
+    """Tells the other ranks if this one runs out of memory. They hear of it at their next `check_memory`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error) and ranks.extremes(_OUT_OF_MEMORY, _LONGEST_WAIT_AFTER_FAILURE):
+            raise OutOfMemoryEverywhereError(first_line(error)) from None
+        raise
+    check_memory()
+
+
+def check_memory() -> None:
+    _all_give(_END, ranks.TIMEOUT.total_seconds())
+
+
+def _all_give(value: int, seconds: float) -> bool:
+    found = ranks.extremes(value, seconds)
+    if found and found[0] == _OUT_OF_MEMORY:
+        raise OutOfMemoryEverywhereError("Another rank ran out of memory.")
+    return found == (value, value)
+
+
+class CallOrder:
+    """Under ZeRO-3 a call of a module gathers its weights, so all ranks must call the same modules in the same order.
+
+    The ranks compare a call only the first time that it follows the calls before it, or where passes have differed
+    before. So a model that always takes the same way is checked in its first pass, and never waits again.
+    """
+
+    def __init__(self, task: nn.Module, seconds: float) -> None:
+        """A rank waits `seconds` for the others, which do not answer if they went the known way."""
+        self._seconds, self._calls = seconds, 0
+        self._known: dict[Hashable, dict[int, Any]] = {}
+        self._here: dict[int, Any] | None = None
+        for number, (name, module) in enumerate(task.named_modules()):
+            if hasattr(module, "ds_id"):
+                module.register_forward_pre_hook(partial(self._call, number, name), prepend=True)
+
+    @contextmanager
+    def forward_pass(self, kind: Hashable) -> Iterator[None]:
+        """Passes of one `kind` are expected to be alike."""
+        if self._calls > _REMEMBERED_CALLS:
+            self._known, self._calls = {}, 0
+        self._here = self._known.setdefault(kind, {})
+        yield
+        self._call(_END, "nothing more")
+        self._here = None
+
+    def _call(self, number: int, name: str, *hook_arguments: Any) -> None:
+        if (here := self._here) is None:
+            return
+        if here.keys() != {number} and not _all_give(number, self._seconds):
+            raise UserError(
+                f"The ranks call different modules in one pass (rank {ranks.rank()} calls {name}), which ZeRO-3 cannot "
+                "gather. Use zero0, zero1 or zero2, or choose only among the layers inside a repeated block."
+            )
+        self._calls += number not in here
+        self._here = here.setdefault(number, {})

@@ -1,0 +1,65 @@
+"""Makes a repeated block ZeRO-3's unit of gathering: one collective for its forward pass, one for its backward."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from deepspeed.utils import set_z3_leaf_module, z3_leaf_module
+from torch import Tensor, nn
+
+_PLAIN = (Tensor, nn.Parameter)
+
+
+def make_unit(block: nn.Module) -> None:
+    """Call this before the engine starts. DeepSpeed's hooks then lie around the block, outside any compiled graph."""
+    set_z3_leaf_module(block, True)
+
+
+def gather_with_their_blocks(module: nn.Module, zero: Any) -> None:
+    """Completes `make_unit` once the engine has started."""
+    offload, units = zero.parameter_offload, [unit for unit in module.modules() if z3_leaf_module(unit)]
+    # DeepSpeed keeps small weights whole, at the price of a collective for each after every step.
+    inside = {parameter for unit in units for parameter in unit.parameters()}
+    for parameter in inside:
+        parameter.ds_persist = False  # type: ignore[attr-defined]
+    zero.persistent_parameters[:] = [parameter for parameter in zero.persistent_parameters if parameter not in inside]
+    for unit in units:
+        fetch = partial(offload.pre_sub_module_backward_function, unit)
+        unit.forward = partial(_without_holding_weights, unit.forward, list(unit.parameters()), fetch)
+
+
+class _WeightView(NamedTuple):
+    weight: Any
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
+def _without_holding_weights(
+    forward: Callable[..., Any], weights: list[Any], fetch: Callable[[], None], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Autograd stores a linear layer's weight as a transposed view, which would keep the gathered copy alive until
+    the backward pass. So such a view is stored as a description, and taken from the copy that is gathered then."""
+    by_address = {weight.data_ptr(): weight for weight in weights}
+
+    def pack(tensor: Tensor) -> Any:
+        weight = (
+            by_address.get(tensor.data_ptr()) if type(tensor) in _PLAIN and tensor.layout == torch.strided else None
+        )
+        if weight is None or weight.dtype != tensor.dtype or not tensor.numel():
+            return tensor.detach(), tensor._version
+        return _WeightView(weight, tensor.shape, tensor.stride())
+
+    def unpack(stored: Any) -> Tensor:
+        if any(
+            weight.ds_status.name != "AVAILABLE" for weight in weights
+        ):  # the loss reached the block past the hook on its outputs
+            fetch()
+        if isinstance(stored, _WeightView):
+            return stored.weight.data.as_strided(stored.shape, stored.strides)
+        if stored[0]._version != stored[1]:  # with hooks, autograd leaves this check out
+            raise RuntimeError("A tensor that the backward pass needs has been changed in place.")
+        return stored[0]
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        return forward(*args, **kwargs)

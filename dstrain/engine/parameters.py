@@ -1,0 +1,33 @@
+"""Refuses parameters that the engines would train differently from a plain loop."""
+
+from collections import defaultdict
+from itertools import pairwise
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from dstrain.engine.sharded_build import is_hollow
+from dstrain.engine.weight_writes import storage_of
+from dstrain.errors import UserError
+
+
+def require_plain_parameters(task: nn.Module) -> None:
+    """Each must be a dense tensor of real numbers, with a shape and with memory of its own."""
+    spans = defaultdict(list)
+    for name, parameter in task.named_parameters():
+        if is_lazy(parameter):
+            raise UserError(f"{name} belongs to a lazy layer, and has no shape yet. Give the layer its input size.")
+        if parameter.layout != torch.strided or (parameter.is_complex() and parameter.requires_grad):
+            remedy = "its torch.view_as_real()" if parameter.is_complex() else "a dense tensor"
+            raise UserError(f"{name} is not a dense tensor of real numbers, which ZeRO needs. Store {remedy}.")
+        if parameter.requires_grad and parameter.numel() and not is_hollow(parameter):
+            length = 1 + sum((size - 1) * step for size, step in zip(parameter.shape, parameter.stride(), strict=True))
+            spans[storage_of(parameter)].append((parameter.storage_offset(), length, length == parameter.numel(), name))
+    for sharers in spans.values():
+        for (start, length, dense, name), (later, _, also_dense, other) in pairwise(sorted(sharers)):
+            if later < start + length and dense and also_dense:
+                raise UserError(
+                    f"{name} and {other} are two parameters in the same memory, which they would not go on sharing. "
+                    "To tie them, use one nn.Parameter in both places."
+                )

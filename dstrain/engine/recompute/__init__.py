@@ -1,1 +1,0 @@
-"""Storing less for the backward pass, by computing it again."""

@@ -1,0 +1,47 @@
+"""ZeRO stages 1 to 3, where DeepSpeed reduces the gradients and steps each rank's share."""
+
+import torch
+from deepspeed.utils import safe_get_full_fp32_param
+from torch import Tensor, nn
+
+from dstrain.engine.gathering import gather_with_their_blocks
+from dstrain.engine.gradient_order import GradientOrder
+from dstrain.engine.learner import Groups, Learner, MakeOptimizer
+from dstrain.engine.partitions import FlatGroups, SplitParameters
+
+
+class ShardedLearner(Learner):
+    def whole_master(self, parameter: nn.Parameter) -> Tensor:
+        return safe_get_full_fp32_param(parameter).to(self.layout.device)
+
+    def _start(self, groups: Groups, make_optimizer: MakeOptimizer) -> None:
+        self._start_engine(make_optimizer(groups))
+        zero, stage = self._engine.optimizer, self.layout.stage
+        self.optimizer = zero.optimizer  # DeepSpeed builds Adagrad anew
+        self.partitions = (SplitParameters if stage == 3 else FlatGroups)(zero, self._names)
+        self._order = GradientOrder(zero, stage, self.module, self._names) if stage >= 2 else None
+        self._hooks += self._order.hooks if self._order else []
+        if stage == 3:
+            gather_with_their_blocks(self.module, zero)
+
+    def _backward(self, loss: Tensor) -> None:
+        if self._order:
+            self._order.begin(loss)
+        self._engine.optimizer.override_loss_scale(self.loss_scale.scale)
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def _step(self) -> Tensor:
+        zero = self._engine.optimizer
+        for parameter in self.trained if self.layout.stage == 1 else []:
+            # Another rank may have used it, and all must reduce the same gradients.
+            if zero.get_gradient_for_reduction(parameter) is None:
+                parameter.grad = torch.zeros_like(parameter)
+                if zero.use_grad_accum_attribute:
+                    zero._fill_param_grad_accum_attribute(parameter)
+        self.applied = True  # for the optimizer's hooks, which run only if it is
+        self._engine.step()
+        self.applied = self._engine.was_step_applied()
+        norm = self._engine.get_global_grad_norm() if self.applied else torch.inf
+        return (
+            norm.to(self.layout.device) if isinstance(norm, Tensor) else torch.full((), norm, device=self.layout.device)
+        )
