@@ -1,4 +1,4 @@
-"""Time against activation memory: budgets beside no recomputation and beside recomputing every block.
+"""Time against activation memory: budgets, eager and compiled, beside the eager pass that recomputes nothing.
 
 Memory is the allocator's own count of bytes in use after the forward pass, above that before it.
 """
@@ -10,41 +10,48 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
-from pathlib import Path
+from typing import Any
 
 import timm
 import torch
 import transformers
-from dstrain.engine.recompute.blocks import recompute_in_backward, repeated_blocks
-from dstrain.engine.recompute.budget import Budget
 from harness import machine
 from torch import Tensor, nn
 
-from dstrain.engine.heap import keep_freed_memory, restart_to_reuse_freed_places
+from dstrain.engine.heap import keep_freed_memory
+from dstrain.engine.layout import Layout
 from dstrain.engine.precision import Precision, best_precision
+from dstrain.engine.prepare import Preparation, prepare_model
+from dstrain.engine.user_json import UserJson
 from dstrain.models.replknet import replknet31b
-from dstrain.ops import accelerate
+from dstrain.solver.planning.workload import measure
+from dstrain.tasks import Loss, Step, Task
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-SHARES = (1.0, 0.5, 0.25)
 WARM_UP = 2
 
 
-class Gpt(nn.Module):
+class Llama(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.body = transformers.GPT2Model(transformers.GPT2Config(n_layer=8, n_embd=512, n_head=8, use_cache=False))
+        sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_hidden_layers": 8}
+        self.body = transformers.LlamaModel(transformers.LlamaConfig(**sizes, vocab_size=8, use_cache=False))
 
     def forward(self, vectors: Tensor) -> Tensor:
-        return self.body(inputs_embeds=vectors).last_hidden_state
+        return self.body(inputs_embeds=vectors.to(self.body.dtype)).last_hidden_state
+
+
+class Mean(Task):
+    def loss(self, batch: Tensor, step: Any) -> Loss:
+        return Loss(self.model(batch).float().mean())
 
 
 MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
-    "ResNet-50": (lambda: timm.create_model("resnet50"), (16, 3, 224, 224)),
+    "Llama": (Llama, (4, 256, 512)),
     "ViT-S": (lambda: timm.create_model("vit_small_patch16_224"), (16, 3, 224, 224)),
+    "ResNet-50": (lambda: timm.create_model("resnet50"), (16, 3, 224, 224)),
     "RepLKNet-31B": (replknet31b, (8, 3, 224, 224)),
-    "GPT": (Gpt, (4, 256, 512)),
+    "tiny": (lambda: timm.create_model("test_vit", img_size=64), (4, 3, 64, 64)),
 }
 
 
@@ -60,16 +67,12 @@ def bytes_in_use() -> int:
     return int((heap := mallinfo()).field7 + heap.field4)  # in the heap, and mapped
 
 
-def forward(model: nn.Module, inputs: Tensor, budget: Budget | None) -> Tensor:
-    with budget.forward_pass(0) if budget else nullcontext(), Precision(best_precision(DEVICE)).autocast(DEVICE, False):
-        return model(inputs).float().mean()
-
-
-def step(model: nn.Module, inputs: Tensor, budget: Budget | None = None) -> tuple[float, int]:
+def step(task: Task, inputs: Tensor, layout: Layout) -> tuple[float, int]:
     """The seconds of a forward and backward pass, and the bytes held between them."""
-    model.zero_grad()
+    task.zero_grad()
     before, began = bytes_in_use(), time.perf_counter()
-    loss = forward(model, inputs, budget)
+    with layout.precision.autocast(DEVICE, cache=False):
+        loss = task.loss(inputs, None).total
     counted_at, held = time.perf_counter(), bytes_in_use() - before
     began += time.perf_counter() - counted_at  # counting walks the whole heap
     loss.backward()
@@ -78,68 +81,46 @@ def step(model: nn.Module, inputs: Tensor, budget: Budget | None = None) -> tupl
     return time.perf_counter() - began, held
 
 
-def peak_in_backward(model: nn.Module, inputs: Tensor, budget: Budget | None) -> int:
-    """The most bytes held whenever a weight's gradient is done. That includes the gradients which flow at the time."""
-    model.zero_grad(set_to_none=False)
-    before, counts = bytes_in_use(), []
-    with ExitStack() as hooks:
-        for weight in model.parameters():
-            hooks.enter_context(weight.register_post_accumulate_grad_hook(lambda _: counts.append(bytes_in_use())))
-        forward(model, inputs, budget).backward()
-    return max(counts) - before
-
-
-def compare(name: str, rounds: int, scale: int) -> dict[str, tuple[float, float]]:
-    """For each setting, the shares of the plain pass's memory and time."""
+def compare(name: str, rounds: int, compiled: bool) -> None:
     make, (batch, *shape) = MODELS[name]
-    model, inputs = make().to(DEVICE), torch.randn(batch * scale, *shape, device=DEVICE)
-    accelerate(model)
+    precision = Precision(best := best_precision(DEVICE), half_weights=name == "Llama" and best != "fp32")  # as `auto`
+    layout = Layout(DEVICE, precision, UserJson({}, ""), {"stage": 0})
+    model = make().to(DEVICE, precision.weight_type)
+    inputs = torch.randn(batch * (6 if DEVICE.type == "cuda" else 1), *shape, device=DEVICE)
     inputs = inputs.contiguous(memory_format=torch.channels_last) if inputs.ndim == 4 else inputs
-    for block in repeated_blocks(every_block := copy.deepcopy(model)):
-        recompute_in_backward(block)
-    gc.freeze()  # as in a run, or each collection would walk all imported objects
-    whole = [step(model, inputs)[1] for _ in range(WARM_UP)][-1]
-    settings = {"none": (model, None), "every block": (every_block, None)}
-    settings |= {f"{share:.0%}": (model, Budget(int(share * whole))) for share in SHARES}
+    stored = measure(Mean(model), inputs[:2].clone(), 2, Step(0, 0, 0), layout, real=True).activations(len(inputs))
+    half = stored.within(stored.peak() // 2)
+    settings = {"eager": Preparation(), "eager, half": Preparation(recomputation=half)}
+    settings |= {"compiled, half": Preparation(recomputation=half, compilation="blocks")} if compiled else {}
+    tasks = {setting: Mean(copy.deepcopy(model)) for setting in settings}
+    compilers = [prepare_model(tasks[setting], layout, preparation) for setting, preparation in settings.items()]
     found: dict[str, list[tuple[float, int]]] = {setting: [] for setting in settings}
-    for _ in range(WARM_UP + rounds):
-        for setting, (module, budget) in settings.items():
-            found[setting].append(step(module, inputs, budget))
+    for number in range(WARM_UP + rounds):
+        for setting, task in tasks.items():
+            found[setting].append(step(task, inputs, layout))
+        if number < WARM_UP:
+            gc.collect()
+            gc.freeze()  # as in a run, or each collection would walk all imported objects
+    if not all(compiler.active for compiler in compilers if compiler):
+        raise SystemExit(f"{name} could not be compiled.")
     seconds = {setting: statistics.median(s for s, _ in steps[WARM_UP:]) for setting, steps in found.items()}
-    print(f"{name}, batch {len(inputs)}: {whole / 2**20:.0f} MiB and {seconds['none']:.3f} s")
-    shares = {s: (max(held for _, held in found[s][1:]) / whole, seconds[s] / seconds["none"]) for s in settings}
-    for setting, (memory, duration) in shares.items():
-        peak = peak_in_backward(settings[setting][0], inputs, settings[setting][1]) / whole
-        print(f"  {setting:12} holds {memory:6.1%}, in backward {peak:6.1%}, time {duration - 1:+.1%}", flush=True)
-    return shares
-
-
-def plot(results: dict[str, dict[str, tuple[float, float]]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 3.6), layout="tight")
-    axes = figure.add_subplot(xlabel="activations held after the forward pass, %", ylabel="added time, %")
-    for name, shares in results.items():
-        points = {setting: (100 * memory, 100 * (duration - 1)) for setting, (memory, duration) in shares.items()}
-        (line,) = axes.plot(*zip(*(points[f"{share:.0%}"] for share in SHARES), strict=True), "o-", label=name)
-        axes.plot(*points["every block"], "x", color=line.get_color(), markersize=9)
-    axes.plot([], [], "kx", label="every block")
-    axes.legend()
-    figure.savefig(path, dpi=100)
+    held = {setting: max(size for _, size in steps[WARM_UP:]) for setting, steps in found.items()}
+    print(f"{name}, batch {len(inputs)}: {held['eager'] / 2**20:.0f} MiB and {seconds['eager']:.3f} s")
+    for setting in list(settings)[1:]:
+        memory, duration = held[setting] / held["eager"], seconds[setting] / seconds["eager"]
+        print(f"  {setting:15} holds {memory:6.1%}, time {duration - 1:+.1%}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS)[:-1])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--plot", type=Path, help="a picture to write")
+    parser.add_argument("--eager", action="store_true", help="leave out the compiled pass")
     options = parser.parse_args()
-    restart_to_reuse_freed_places()
     keep_freed_memory()
     print(machine())
-    results = {name: compare(name, options.rounds, 6 if DEVICE.type == "cuda" else 1) for name in options.models}
-    if options.plot:
-        plot(results, options.plot)
+    for name in options.models:
+        compare(name, options.rounds, not options.eager)
 
 
 if __name__ == "__main__":

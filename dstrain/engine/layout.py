@@ -81,9 +81,10 @@ class Layout:
             "gradient_allreduce_op": "mean",
             "timers": {"throughput": {"enabled": False}},
         }
+        data_types = content.pop("data_types", {})
         if self.precision.half_weights and self.stage:  # on stage 0 the learner keeps the masters
             content[self.precision.name] = {"enabled": True} | {"fp16": {"loss_scale": 1}}.get(self.precision.name, {})
-            content["data_types"] = {"grad_accum_dtype": "fp32"} | content.get("data_types", {})
+            content["data_types"] = {"grad_accum_dtype": "fp32"} | data_types
             if content["data_types"]["grad_accum_dtype"] == "fp32":
                 content.setdefault("communication_data_type", "fp32")
         return dict(content)

@@ -10,6 +10,7 @@ from dstrain.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 EMULATE_FP16 = "DSTRAIN_EMULATE_FP16"
+_REMEDY = 'Use auto, and in a DeepSpeed JSON write "enabled": "auto".'
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +54,11 @@ def require_hardware(precision: Precision, device: torch.device) -> None:
         raise UserError(f"solver.precision: {torch.cuda.get_device_name(device)} has no fp8. Use bf16 or auto.")
     if name == "bf16" and not _has_bf16(device):
         if device.type == "cuda":
-            raise UserError(f"solver.precision: {torch.cuda.get_device_name(device)} has no bf16. Use fp16 or auto.")
+            raise UserError(f"solver.precision: {torch.cuda.get_device_name(device)} has no bf16. {_REMEDY}")
         log.warning("This CPU has no bf16 instructions, so bf16 is emulated and slower than fp32.")
     if name == "fp16" and device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_fp16_supported():
         if not os.environ.get(EMULATE_FP16):
-            raise UserError("solver.precision: this CPU has no fp16. Use auto, bf16 or fp32.")
+            raise UserError(f"solver.precision: this CPU has no fp16. {_REMEDY}")
         from deepspeed.accelerator import get_accelerator
 
         get_accelerator().is_fp16_supported = lambda: True

@@ -21,7 +21,6 @@ solver:
   max_iterations: 25000
   eval_iterations: 1000
   clip_grad_norm: 1
-  compile: true
   optimizer:
     target: adamw
     params: {lr: 6e-4, betas: [0.9, 0.95], weight_decay: 0.1}

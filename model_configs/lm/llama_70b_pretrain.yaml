@@ -13,5 +13,4 @@ dataloader:
   global_batch_size: 1024
 solver:
   max_iterations: 180000
-  compile: false
   optimizer: {params: {lr: 1.5e-4}}
