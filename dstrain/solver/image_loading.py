@@ -20,6 +20,8 @@ RESIDENT_SHARE = 0.1
 # Pixels per second. A worker's, with its resizing, was measured on one core. The GPU's is a cautious estimate.
 WORKER_RATE = 8e7
 GPU_DECODER_RATE = 1e9
+# The plan's time is a round figure, and workers that barely keep up make the model wait whenever one is late.
+HEADROOM = 1.5
 # The compute capabilities that come with a JPEG engine. Elsewhere nvJPEG does half of its work on one core.
 JPEG_ENGINES = ((8, 0), (9, 0), (10, 0), (10, 3))
 # Decoded files, their copy in one piece, and nvJPEG's own buffers.
@@ -52,7 +54,7 @@ def device_bytes(config: Config, train_set: Any, val_set: Any, device: torch.dev
 
 
 def gpu_jpeg_share(config: Config, train_set: Any, device: torch.device, update_seconds: float) -> float:
-    """The share of a new run's files that the GPU decodes: none, unless the workers would be slower than the model."""
+    """The share of a new run's files that the GPU decodes: none, unless the workers might not keep up."""
     built_in = _decodable(config, train_set, device)
     if not (built_in and update_seconds) or kept_on_device(config, [train_set], device)[0]:
         return 0.0
@@ -61,7 +63,7 @@ def gpu_jpeg_share(config: Config, train_set: Any, device: torch.device, update_
     images, samples = built_in.images, (config.dataloader.global_batch_size or 0) / ranks.world_size()
     needed = images.decoded_bytes / (3 * len(images)) * samples / update_seconds
     workers = WORKER_RATE * auto_workers(train_set, device, ranks.local_ranks())
-    if workers >= needed or not decodes_on(images, device):
+    if workers >= HEADROOM * needed or not decodes_on(images, device):
         return 0.0
     return round(GPU_DECODER_RATE / (GPU_DECODER_RATE + workers), 2)  # so that both take equally long
 
