@@ -12,6 +12,8 @@ from support.zoo import Troubled
 
 class Greedy(Troubled):
     def before_update(self, micro_batches, step):
+        if not step.index:  # a first update would be tried again with a leaner plan
+            return
         limit = psutil.Process().memory_info().vms + 2**26
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         self.kept = []
