@@ -35,14 +35,15 @@ class Match:
         kinds = {"of another shape, so made anew": [*self.reshaped], "not in the file, so made anew": self.missing}
         return [f"{len(names)} {kind}: {name_some(names)}" for kind, names in kinds.items() if names]
 
-    def require_whole(self, weights: Weights, model: nn.Module) -> None:
+    def require_whole(self, weights: Weights, model: nn.Module, may_be_deeper: bool = False) -> None:
         if self.unfit:
             raise UserError(
                 f"{weights.origin} does not fit the model: it has no {name_some(self.unfit)} of the right shape."
                 + self.hint(model)
             )
         kinds = {_without_numbers(name) for name in self.sources}
-        if deeper := [name for name in self.unused if _without_numbers(name) in kinds]:
+        deeper = [name for name in self.unused if _without_numbers(name) in kinds]
+        if deeper and not may_be_deeper:
             raise UserError(f"{weights.origin} is of a model with more layers: this one has no {name_some(deeper)}.")
 
     def hint(self, model: nn.Module) -> str:
@@ -84,12 +85,12 @@ def match_weights(weights: Weights, shapes: Shapes, parameters: Collection[str],
     return match
 
 
-def fill_module(module: nn.Module, weights: Weights) -> None:
-    """Read all weights of a plain module that is on no engine. They may be on meta."""
+def fill_module(module: nn.Module, weights: Weights, *, may_be_deeper: bool = False) -> None:
+    """Reads all weights of a plain module, which may be on meta. If `may_be_deeper`, the file can have more layers."""
     tensors, aliases = named_tensors(module)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     match = match_weights(weights, shapes, dict(module.named_parameters()), aliases)
-    match.require_whole(weights, module)
+    match.require_whole(weights, module, may_be_deeper)
     for name, source in match.sources.items():
         tensor, values = tensors[name], torch.empty(shapes[name], dtype=tensors[name].dtype)
         try:

@@ -43,7 +43,7 @@ class Draws:
         return mean + std * radius * math.cos(self.uniform(0, math.tau))
 
 
-def shuffled(positions: Sequence[int], count: int, seed: int, epoch: int) -> list[int]:
+def shuffled(positions: Sequence[int] | np.ndarray, count: int, seed: int, epoch: int) -> list[int]:
     """The samples at `positions` of this epoch's permutation of `count` samples."""
     return _permuted(np.array(positions, np.int64), count, seed, epoch).tolist()
 
@@ -79,12 +79,11 @@ class Sampler:
     """Which sample is at each position of each epoch.
 
     An epoch has `length` positions, a whole number of batches, so some of the `count` samples may be left over.
-    The next epoch takes those. If there are more positions than samples, the epoch's first samples come again.
+    Each epoch leaves over others. If there are more positions than samples, the epoch's first samples come again.
     """
 
     def __init__(self, count: int, length: int, seed: int, shuffle: bool) -> None:
         self._count, self._length, self._seed, self._shuffle = count, length, seed, shuffle
-        self._swaps = self._second_epoch_swaps() if shuffle else {}
 
     def indices(self, epoch: int, positions: range, order: np.ndarray | None = None) -> list[int]:
         """`order` is the task's own order for this epoch."""
@@ -93,20 +92,7 @@ class Sampler:
             return np.asarray(order)[self._places_in_order(epoch, places, len(order))].tolist()
         if not self._shuffle:  # each epoch starts where the last one ended
             return ((epoch * self._length + places) % self._count).tolist()
-        indices = _permuted(places % self._count, self._count, self._seed, epoch).tolist()
-        return [self._swaps.get(index, index) for index in indices] if epoch == 1 else indices
-
-    def _second_epoch_swaps(self) -> dict[int, int]:
-        """Samples that the first two epochs would both leave over take the places of some that both would read."""
-
-        def read(positions: range, epoch: int) -> list[int]:
-            return shuffled(positions, self._count, self._seed, epoch)
-
-        left_over = range(self._length, self._count)
-        unread = set(read(left_over, 0))
-        missed = [index for index in read(left_over, 1) if index in unread]
-        read_twice = [index for index in read(range(len(left_over)), 1) if index not in unread]
-        return dict(zip(read_twice, missed, strict=False))
+        return shuffled(places % self._count, self._count, self._seed, epoch)
 
     def _places_in_order(self, epoch: int, places: np.ndarray, total: int) -> np.ndarray:
         """A task's order may matter, so it is not rotated. Each epoch skips another stretch of it instead."""

@@ -32,7 +32,7 @@ def batch_layout(config: Dataloader, sample_group: int = 1, world_size: int | No
 def run_length(config: Config, samples: int) -> tuple[int, int]:
     """The updates of an epoch, and of the whole run."""
     epoch, left_over = divmod(samples, config.dataloader.global_batch_size or 1)
-    if config.solver.max_epochs == 1 and left_over:  # no second epoch will train on them
+    if config.solver.max_epochs == 1 and left_over and not config.dataloader.shuffle:  # or the last never count
         epoch += 1
     return epoch, config.solver.max_iterations or (config.solver.max_epochs or 0) * epoch
 

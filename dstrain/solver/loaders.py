@@ -97,6 +97,9 @@ class Loaders:
 
         solver, self._sizes = config.solver, config.dataloader.progressive_sizes
         self.steps_per_epoch, self.total_steps = run_length(config, len(train_set))
+        unread = len(train_set) - self.total_steps * batches.global_batch_size
+        if solver.max_epochs and unread > 0:
+            log.info(f"An epoch is whole batches, so this one leaves out {unread} samples, chosen at random.")
         self.image_size: Callable[[int], int] | None = self._size_at if self._sizes else None
         common: dict[str, Any] = _common(config, device) | {"shuffle": config.dataloader.shuffle}
         common |= {"steps_per_epoch": self.steps_per_epoch, "reader": reader}

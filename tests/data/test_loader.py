@@ -87,14 +87,18 @@ def test_the_shuffle_is_that_of_released_runs():
     assert shuffled(range(2), 2**63 - 1, seed=3, epoch=5) == [6229217992023635462, 6306027966260171459]
 
 
-@pytest.mark.parametrize("kind", ["shuffled", "unshuffled", "own order"])
-def test_no_sample_is_left_out_of_a_run(kind):
+@pytest.mark.parametrize("kind", ["unshuffled", "own order"])
+def test_no_sample_is_left_out_of_an_ordered_run(kind):
     for seed, (count, batch) in enumerate(product(range(1, 40), [1, 2, 7, 16])):
         order = np.arange(count)[::-1] if kind == "own order" else None
         for epochs in (1, 2) if count >= batch else ():
-            settings = {"model": "x", "dataloader": {"global_batch_size": batch}, "solver": {"max_epochs": epochs}}
+            settings = {
+                "model": "x",
+                "dataloader": {"global_batch_size": batch, "shuffle": False},
+                "solver": {"max_epochs": epochs},
+            }
             length = batch * run_length(Config.model_validate(settings), count)[0]
-            sampler = Sampler(count, length, seed, kind == "shuffled")
+            sampler = Sampler(count, length, seed, False)
             read = [sampler.indices(epoch, range(length), order) for epoch in range(epochs)]
             assert set().union(*read) == set(range(count)) and abs(length - count) < batch
             assert all(len(set(epoch)) == min(length, count) for epoch in read)

@@ -51,7 +51,7 @@ class PerceptualLosses(nn.Module):
         self.network = create_feature_extractor(model, layers).requires_grad_(False)  # it drops the later layers
         if settings.weights:
             try:
-                fill_module(self.network, open_weights(Location.parse(settings.weights)))
+                fill_module(self.network, open_weights(Location.parse(settings.weights)), may_be_deeper=True)
             except UserError as error:
                 raise UserError(f"{_KEY}.weights: {error}") from None
         for key, neutral in {"mean": 0.0, "std": 1.0}.items():
