@@ -88,7 +88,7 @@ def train(
             raise StopRequestedError(f"Stopped by a signal. Continue {request.folder} with auto_resume=True.")
         if model is not None and not examines:
             _take_weights(model, request.folder)
-    return _result(request.folder, request.phase, request.load_path if parsed.evaluate else None)
+    return _result(request.folder, request.phase, parsed.evaluate or request.phase == "eval")
 
 
 def evaluate(run: str | Path, overrides: Mapping[str, Any] | None = None, **keywords: Any) -> dict[str, float]:
@@ -163,10 +163,8 @@ def _take_weights(model: nn.Module, folder: Location) -> None:
         LOGGER.info(f"The task does not train {name_some(lacking)}, so your model keeps its values for them.")
 
 
-def _result(folder: Location, phase: str, evaluated: Location | None) -> Result:
+def _result(folder: Location, phase: str, evaluated: bool) -> Result:
     """A phase that trains has a folder of its own."""
     folder = folder / phase if (folder / phase / SUMMARY).exists() else folder
     summary = json.loads((folder / SUMMARY).read()) if (folder / SUMMARY).exists() else {}
-    others = summary.get("other_weights", {})
-    found = others.get(str(open_weights(evaluated).origin)) if evaluated and others else None
-    return Result(str(folder), summary, found or summary.get("metrics", {}))
+    return Result(str(folder), summary, summary.get("last_evaluate" if evaluated else "metrics", {}))

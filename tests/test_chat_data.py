@@ -333,3 +333,60 @@ def test_a_long_chat_is_rendered_a_few_times_only(shown, monkeypatch):
     )
     (text,) = shown(TEMPLATE, chat(*"qa" * 200))
     assert len(re.findall(r"\[a\$\]", text)) == 200 and sum(sizes) < 3 * 400
+
+
+def test_a_default_system_message_is_not_learned_before_an_opening_reply(shown):
+    turns = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}<e>{% endfor %}"
+    source = (
+        "<s>system\nBe an assistant\nfor all<e>" + turns + "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+    )
+    record = {"messages": [{"role": "assistant", "content": "Hello"}]}
+    assert shown(source, record) == ["<s>system\nBe an assistant\nfor all<e><s>assistant\n[Hello<e>]"]
+
+
+@pytest.mark.parametrize("role", ["model", "bot", "ChatGPT"])
+def test_a_reply_is_learned_under_other_names_of_its_role(shown, role):
+    record = chat("a", "b", "c", "d")
+    record["messages"][1]["role"] = role
+    turns = [{"from": message["role"], "value": message["content"]} for message in record["messages"]]
+    records = record, {"messages": turns}, {"conversations": turns, "text": None}
+    assert shown(PLAIN, *records) == ["<u>a<e><a>[b<e>]<u>c<e><a>[d<e>]"] * 3
+
+
+def replying(**reply):
+    return {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": ""} | reply]}
+
+
+@pytest.mark.parametrize("key", ["args", "input"])
+def test_a_call_keeps_its_arguments_under_other_keys(shown, key):
+    (text,) = shown(CHATML, replying(tool_calls=[{"name": "f", key: {"a": 1}}]))
+    assert '[<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>$]' in text
+
+
+def test_tools_that_a_table_stored_as_strings_are_escaped_once(shown):
+    tool = {"name": "f", "parameters": {"type": "object"}}
+    stored = json.dumps(tool | {"parameters": json.dumps(tool["parameters"])})
+    assert shown(CHATML, chat("a", "b") | {"tools": [stored]}) == shown(CHATML, chat("a", "b") | {"tools": [tool]})
+
+
+def test_a_reply_under_an_unknown_key_is_never_learned_as_empty(shown):
+    with pytest.raises(UserError, match=r"empty reply.*'toolCalls'"):
+        shown(PLAIN, replying(toolCalls=[{"name": "f"}]))
+    with pytest.raises(UserError, match="not text"):
+        shown(PLAIN, replying(content=[{"type": "reasoning_text", "text": "hm"}]))
+    assert shown(template("<a>{{ m.content }}{{ m.plan }}<e>"), replying(plan="go")) == ["<u>q<e><a>[go<e>]"]
+    assert shown(PLAIN, replying(refusal="No"), replying(name="me")) == ["<u>q<e><a>[No<e>]", "<u>q<e><a>[<e>]"]
+
+
+def test_an_instruction_keeps_its_context_and_system_prompt(shown):
+    record = {"instruction": "i", "context": "c", "output": "o", "system_prompt": "s"}
+    assert shown(PLAIN, record) == ["<u>s<e><u>i\n\nc<e><a>[o<e>]"]
+
+
+def test_what_describes_a_data_set_or_points_to_it_is_not_learned(tmp_path):
+    for name in ("SOURCE.md", "CITATION.md", "README.md", "requirements.txt", "source.txt"):
+        (tmp_path / name).write_text(name)
+    assert [record.text for record in TextFiles(files=[str(tmp_path)]).records()] == ["source.txt"]
+    (tmp_path / "source.txt").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(UserError, match="Git LFS"):
+        list(TextFiles(files=[str(tmp_path)]).records())

@@ -10,6 +10,7 @@ from support.launch import ROOT
 
 from dstrain.config.loading import load_config
 from dstrain.models.put.codebook import DualCodebook, Usage
+from dstrain.tasks.directions import is_higher_better
 from dstrain.tasks.inpainting import metrics
 from dstrain.tasks.inpainting.completion import Completion
 from dstrain.tasks.registration.task import Registration
@@ -69,3 +70,8 @@ def test_rounding_between_two_errors_does_not_change_which_codes_are_split():
     for book, errors in [(first, [1, 1 + 1e-6, 0, 0]), (second, [1 + 1e-6, 1, 0, 0])]:
         book.revive(Usage(counts, torch.zeros(8, 3), torch.tensor(errors * 2)), 0.05, np.random.default_rng(0))
     assert first.counts.all() and first.codes.allclose(second.codes, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["neg_mae", "accuracy_drop", "error_free_rate", "accuracy_l2", "acc_std"])
+def test_a_name_that_can_be_read_both_ways_gives_no_direction(name):
+    assert is_higher_better(name) is None

@@ -255,3 +255,15 @@ def test_unlabelled_images_give_no_accuracy(tmp_path):
     labelled = write_colours(tmp_path)
     with pytest.raises(UserError, match=r"dataloader\.val: classification needs labelled"):
         identity_of(classifier(labelled, labelled | {"target": "images"}))
+
+
+def test_two_trained_tensors_are_not_loaded_into_one_tied_one(tmp_path):
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
+    save_file(model.state_dict(), tmp_path / "apart.safetensors")
+    table = torch.randn(5, 3)
+    save_file({"0.weight": table, "1.weight": table.bfloat16()}, tmp_path / "alike.safetensors")
+    model[1].weight = model[0].weight
+    with pytest.raises(UserError, match="one tensor in the model"):
+        fill_module(model, open_weights(Location.parse(tmp_path / "apart.safetensors")))
+    fill_module(model, open_weights(Location.parse(tmp_path / "alike.safetensors")))
+    assert torch.equal(model[1].weight, table)

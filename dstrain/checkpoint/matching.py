@@ -15,6 +15,7 @@ from dstrain.errors import UserError, name_some
 from dstrain.ops.tensors import named_tensors, put_values
 
 LEAST_SHARE = 0.25
+_COMPARED_VALUES = 2**16
 _WRAPPER_PREFIXES = ("", "module.", "model.", "_orig_mod.", "model._orig_mod.", "module.model.", "backbone.")
 
 
@@ -66,8 +67,13 @@ def match_weights(weights: Weights, shapes: Shapes, parameters: Collection[str],
     candidates = ({name.removeprefix(prefix): name for name in weights.shapes} for prefix in _WRAPPER_PREFIXES)
     offered = max(candidates, key=lambda names: len(names.keys() & shapes.keys()))
     for alias, name in aliases.items():
-        if alias in offered:
-            offered.setdefault(name, offered.pop(alias))
+        if alias not in offered:
+            continue
+        if not _are_alike(weights, source := offered.pop(alias), offered.setdefault(name, source)):
+            raise UserError(
+                f"{weights.origin} has different values for {name} and {alias}, which are one tensor in the model, so "
+                "one of them would be lost. Untie them, as tie_word_embeddings: false in model.params does for hf:."
+            )
     sources = {name: offered[name] for name in shapes if weights.shapes.get(offered.get(name, "")) == shapes[name]}
     match = Match(
         sources,
@@ -83,6 +89,19 @@ def match_weights(weights: Weights, shapes: Shapes, parameters: Collection[str],
             f"The file has {name_some(list(weights.shapes))}.\nThe model has {name_some(list(shapes))}."
         )
     return match
+
+
+def _are_alike(weights: Weights, first: str, second: str) -> bool:
+    """Tensors that were trained apart differ throughout, so their first values tell."""
+    if first == second or weights.shapes[first] != weights.shapes[second]:
+        return first == second
+    values = torch.empty(2, min(math.prod(weights.shapes[first]), _COMPARED_VALUES), device="cpu")
+    try:
+        weights.read_into(first, 0, values[0])
+        weights.read_into(second, 0, values[1])
+    except DamagedError as error:
+        raise UserError(f"{weights.origin} is damaged: {error}.") from None
+    return torch.allclose(values[0], values[1], rtol=2**-7, atol=1e-7, equal_nan=True)  # one may be stored in half
 
 
 def fill_module(module: nn.Module, weights: Weights, *, may_be_deeper: bool = False) -> None:

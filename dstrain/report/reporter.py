@@ -140,7 +140,10 @@ class Reporter:
         else:
             log.info(f"Stopped by a signal, and saved at step {summary['step']}. Continue with --auto_resume.")
 
-    def finish_evaluation(self, metrics: dict[str, float], weights: Location) -> None:
+    def finish_evaluation(
+        self, metrics: dict[str, float], weights: Location, entries: dict[str, Any], other_data: Any
+    ) -> None:
+        """`entries` are the task's. `other_data` describes the validation set if that is not the run's own."""
         peak = max(ranks.gather_objects(self._peak_memory()))
         if not self._speaks:
             return
@@ -152,11 +155,15 @@ class Reporter:
             self._record(0, "val", metrics)
             self.close("finished")
             summary |= {"status": "finished", "samples_per_second": None, "peak_memory_bytes": peak}
-        if not self._folder.holds_a_run or str(weights).startswith(f"{self._folder.location}/"):
-            summary |= {"metrics": metrics, "evaluated_weights": str(weights)}
+        if other_data:
+            subject = {"val": other_data, "weights": str(weights)}
+            earlier = [one for one in summary.get("other_data", []) if one | subject != one]
+            summary["other_data"] = [*earlier, entries | subject | {"metrics": metrics}]
+        elif not self._folder.holds_a_run or str(weights).startswith(f"{self._folder.location}/"):
+            summary = entries | summary | {"metrics": metrics, "evaluated_weights": str(weights)}
         else:
             summary.setdefault("other_weights", {})[str(weights)] = metrics
-        self._folder.write_summary(summary)
+        self._folder.write_summary(summary | {"last_evaluate": metrics})
 
     def close(self, status: str = "failed") -> None:
         if self._bar.live.is_started:

@@ -68,7 +68,7 @@ def assemble(
     inputs = Inputs(classes, None if images is None else images.channels, version=INPUTS_VERSION)
     with building():
         task = build_task(config, inputs, pretrained=pretrained, sets=list(sets.values()))
-        if identity := resumed and _saved_identity(resumed):
+        if identity := resumed and saved_identity(resumed):
             task.resumed_from = identity
         if "val" in sets and type(task).evaluate is Task.evaluate:
             raise UserError(f"dataloader.val: {config.task.target} has no evaluate() to use it with.")
@@ -137,7 +137,7 @@ def _number_labels(key: str, dataset: Any, classes: list[str]) -> None:
         raise UserError(f"{key}: its classes differ from the training set's, so its labels mean other things.")
 
 
-def _saved_identity(run: Location) -> dict[str, Any] | None:
+def saved_identity(run: Location) -> dict[str, Any] | None:
     for folder in checkpoints_at(run):
         with suppress(DamagedError):  # told when the run resumes
             return dict(read_manifest(folder).state["identity"])

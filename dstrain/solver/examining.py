@@ -1,13 +1,19 @@
 """Evaluating given weights, or handing them to a phase of the task that trains nothing."""
 
+import json
 import logging
 from contextlib import closing
+from typing import Any
 
+from dstrain.checkpoint.location import Location
+from dstrain.checkpoint.saved_config import CONFIG, saved_settings
 from dstrain.checkpoint.weights import Weights, open_weights
+from dstrain.config.saved_form import saved_tree
 from dstrain.config.schema import Config
+from dstrain.data.loader import fingerprint
 from dstrain.errors import StopRequestedError, UserError
 from dstrain.ops import ranks
-from dstrain.solver.assembly import Assembly
+from dstrain.solver.assembly import Assembly, saved_identity
 from dstrain.solver.batches import evaluation_batch
 from dstrain.solver.evaluation import Evaluator
 from dstrain.solver.loaders import validation_loader
@@ -56,11 +62,22 @@ def examine(work: Work, phase: Phase | None) -> bool:
                 work.describe(trainer, assembly, Progress())
             reporter = work.reporter(batches)
             metrics = Evaluator(trainer, loader, job, config.dataloader.max_unreadable_share).metrics()
-            reporter.finish_evaluation(metrics, weights.origin)
+            other_data = _other_data(config, assembly, folder.location) if folder.holds_a_run else None
+            reporter.finish_evaluation(metrics, weights.origin, assembly.task.summary_entries(), other_data)
     except StopRequestedError:
         log.info("Stopped by a signal.")
         return False
     return True
+
+
+def _other_data(config: Config, assembly: Assembly, run: Location) -> dict[str, Any] | None:
+    """The validation set's settings and fingerprint, if the run was validated on other samples or in another way."""
+    if not (run / CONFIG).exists() or not (own := saved_settings(run).get("dataloader", {}).get("val")):
+        return None
+    given, found = saved_tree(config)["dataloader"]["val"], json.loads(json.dumps(fingerprint(assembly.val_set)))
+    facts = (saved_identity(run) or {}).get("facts", {})
+    has_changed = any(facts.get(f"the validation set's {name}", value) != value for name, value in found.items())
+    return given | {"fingerprint": found} if has_changed or given != own else None
 
 
 def _require_known_classes(config: Config, assembly: Assembly, weights: Weights) -> None:

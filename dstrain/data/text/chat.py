@@ -5,7 +5,7 @@ from collections import Counter
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from dstrain.data.text.messages import Chat, Message
+from dstrain.data.text.messages import Chat, Message, other_parts
 from dstrain.data.text.replies import Rendering, Span
 from dstrain.data.text.template import FAILURES, Template
 from dstrain.errors import UserError
@@ -77,6 +77,12 @@ class ChatFormat:
             reply, is_last = rendering.replies[index], index == len(messages) - 1
             if not (spans := reply.spans):
                 continue
+            if keys := other_parts(messages[index]):
+                bare = {key: value for key, value in messages[index].items() if key not in keys}
+                without = [*messages[:index], bare, *messages[index + 1 :]]
+                if template.render(without, tools=chat.tools, documents=chat.documents) == text:
+                    self._note_empty(chat, index, keys[0])
+                    continue
             # A template with markers is made for training, so its choice to hide earlier reasoning stands.
             may_hide = rendering.is_marked and template.prints_reasoning and not is_last
             hidden = may_hide and reply.unprinted == ["reasoning"]
@@ -107,6 +113,15 @@ class ChatFormat:
                 "eos_token, so the model could not learn to stop."
             )
         return (text if is_marked else text.removesuffix(template.answer_ending.closing)) + str(end)
+
+    def _note_empty(self, chat: Chat, index: int, key: str) -> None:
+        if not self._drop_unprinted:
+            raise UserError(
+                f"{chat.place}: message {index + 1} would be learned as an empty reply, as the chat template does not "
+                f"print its '{key}'. Put that under 'content' or 'tool_calls', or set params.drop_unprinted to true to "
+                "leave such replies out."
+            )
+        self.tally["unprinted"] += 1
 
     def _note_unprinted(self, chat: Chat, index: int, part: str) -> None:
         if not self._drop_unprinted:

@@ -15,11 +15,15 @@ _MARKUP = (".md", ".rst")
 _TEXT = (".txt", ".text", *_MARKUP)
 # Data in these formats would be learned as raw text if it is named, or be missed if it lies in a folder.
 _OTHER_FORMATS = (
-    *(".parquet", ".pq", ".arrow", ".feather", ".orc", ".avro", ".csv", ".tsv", ".xls", ".xlsx", ".ods"),
+    *(".parquet", ".pq", ".arrow", ".feather", ".orc", ".avro", ".csv", ".tsv", ".psv", ".xls", ".xlsx", ".ods"),
     *(".zst", ".zstd", ".lz4", ".zip", ".7z", ".tar", ".tgz"),
 )
 _ENDINGS = tuple(kind + compression for kind in JSON + _TEXT + _OTHER_FORMATS for compression in ("", *COMPRESSIONS))
-_DESCRIPTION = re.compile(r"(readme|licen[cs]e)(([-_.]\w+)?\.(md|rst|txt))?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+# Names such as "source" count only in capitals, since source.txt may well be the data.
+_DESCRIPTION = re.compile(
+    r"(?i:(readme|licen[cs]e)(([-_.]\w+)?\.(md|rst|txt))?|dataset_(infos?|dict)\.json|requirements\.txt)"
+    r"|(AUTHORS|CHANGELOG|CITATION|CONTRIBUTING|COPYING|DATASHEET|DATA(SET)?_?CARD|NOTICE|SOURCES?)(\.(md|rst|txt))?"
+)
 
 
 def find_files(patterns: Sequence[str]) -> list[Path]:

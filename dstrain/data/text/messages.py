@@ -13,7 +13,11 @@ IS_JSON = "content is JSON"
 _ROLES = ("system", "user", "assistant")
 # The keys by which data sets say that a reply is only context, each with the value that says so.
 _SWITCHES = dict.fromkeys(["weight", "train", "training", "loss", "loss_mask"], False) | {"masked": True}
-_SPEAKERS = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_SPEAKERS = {"human": "user"} | dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model", "bot", "ai"], "assistant")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+# These keys of a reply hold nothing that the assistant writes.
+_ABOUT_A_REPLY = ("role", "name", "id", "from", "label", *_SWITCHES)
 _RESERVED = ("messages", "conversations", "chat_template", "add_generation_prompt", "continue_final_message")
 
 Message = dict[str, Any]
@@ -40,7 +44,8 @@ def read_chat(record: dict[str, Any], messages: Any, place: str, context: int = 
     if not (replies := [n for n in range(context, len(messages)) if messages[n]["role"] == "assistant"]):
         raise UserError(f"{place}: no message has the role 'assistant', so there is nothing to learn.")
     replies = [n for n in replies if _is_reply_learned(messages[n], places[n])] if is_learned(record, place) else []
-    if (system := record.get("system")) and isinstance(system, str) and messages[0]["role"] != "system":
+    system = record.get("system") or record.get("system_prompt")
+    if system and isinstance(system, str) and messages[0]["role"] != "system":
         messages, replies = [{"role": "system", "content": system}, *messages], [n + 1 for n in replies]
     variables = dict(_decoded(record.get("chat_template_kwargs") or {}, dict, f"{place}: 'chat_template_kwargs'"))
     for name in variables.keys() & _RESERVED:
@@ -49,7 +54,7 @@ def read_chat(record: dict[str, Any], messages: Any, place: str, context: int = 
     if functions := record.get("functions"):
         functions = _decoded(functions, list, f"{place}: 'functions'")
         given["tools"] = given["tools"] or [{"type": "function", "function": each} for each in functions]
-    tools = given["tools"] and _decoded(given["tools"], list, f"{place}: 'tools'")
+    tools = [_read_tool(tool, place) for tool in _decoded(given["tools"] or [], list, f"{place}: 'tools'")]
     documents = given["documents"] if isinstance(given["documents"], list) else None
     return Chat(messages, replies, place, tools or None, documents, variables)
 
@@ -58,11 +63,11 @@ def from_sharegpt(turns: Any) -> Any:
     """The messages of a `conversations` list, whose turns have `from` and `value`."""
 
     def message(turn: Any) -> Any:
-        if not (isinstance(turn, dict) and isinstance(turn.get("from"), str)):
+        if not (isinstance(turn, dict) and isinstance(turn.get("from"), str)) or turn.get("role"):
             return turn
         if (speaker := turn["from"].strip().lower()) == "function_call":
             return turn | {"role": "assistant", "function_call": turn.get("value")}
-        return turn | {"role": _SPEAKERS.get(speaker, speaker), "content": turn.get("value")}
+        return turn | {"role": "tool" if speaker == "observation" else speaker, "content": turn.get("value")}
 
     return list(map(message, turns)) if isinstance(turns, list) else turns
 
@@ -87,6 +92,14 @@ def with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:
     return function if function_of(call) is call else call | {"function": function}
 
 
+def other_parts(reply: Message) -> list[str]:
+    """The keys that may hold what a reply says, if it has no content, reasoning or tool call."""
+    if reply["content"].strip() or any(reply.get(key) for key in ("tool_calls", *REASONING)):
+        return []
+    keys = [key for key in reply if key not in (*_ABOUT_A_REPLY, "content", "value")]
+    return [key for key in keys if reply[key] and isinstance(reply[key], str | list | dict)]
+
+
 def _is_reply_learned(message: Message, place: str) -> bool:
     if message.get("train_detail"):
         raise UserError(f"{place} has 'train_detail', but a reply is learned whole or not at all.")
@@ -109,6 +122,8 @@ def _read_message(given: Any, place: str) -> Message:
         message["tool_calls"] = message.get("tool_calls") or [{"type": "function", "function": function}]
     if calls := _decoded(message.pop("tool_calls", None) or [], list, f"{place}: 'tool_calls'"):
         message["tool_calls"] = [_read_call(call, place) for call in calls]
+    if not message.get("content") and isinstance(message.get("refusal"), str):
+        message["content"] = message.pop("refusal")
     if calls or any(message.get(key) for key in REASONING):
         message.setdefault("content", "")
     content = message.get("content", "")
@@ -127,19 +142,24 @@ def _read_message(given: Any, place: str) -> Message:
     if role not in _ROLES and (close := get_close_matches(role, _ROLES, n=1, cutoff=0.85)):
         # A template would print it as it is, and a misspelt assistant's reply would not be learned.
         raise UserError(f"{place} has the role '{role}'. Did you mean '{close[0]}'?")
-    return message | {"role": role}
+    return message | {"role": _SPEAKERS.get(role, role)}
 
 
 def _is_text_part(part: Any) -> bool:
-    return (
-        isinstance(part, dict) and isinstance(part.get("text"), str) and str(part.get("type", "text")).endswith("text")
-    )
+    return isinstance(part, dict) and isinstance(part.get("text"), str) and part.get("type", "text") in _TEXT_PARTS
+
+
+def _read_tool(given: Any, place: str) -> dict[str, Any]:
+    tool: dict[str, Any] = _decoded(given, dict, f"{place}: an item of 'tools'")
+    if isinstance(schema := function_of(tool).get("parameters"), str) and schema.lstrip().startswith("{"):
+        function_of(tool)["parameters"] = _decoded(schema, dict, f"{place}: a tool's 'parameters'")
+    return tool
 
 
 def _read_call(call: Any, place: str) -> dict[str, Any]:
     if not (isinstance(call, dict) and isinstance(name := function_of(call).get("name"), str) and name):
         raise UserError(f"{place} has a tool call without a 'name'.")
-    arguments = function_of(call).get("arguments") or function_of(call).get("parameters") or {}
+    arguments = next(filter(None, map(function_of(call).get, _ARGUMENTS)), {})
     return with_arguments(call, _decoded(arguments, dict, f"{place}: the 'arguments' of {name}"))
 
 

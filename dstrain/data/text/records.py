@@ -69,7 +69,9 @@ def _lines(stream: TextIO, file: Path, limit: int) -> Iterator[tuple[int, str]]:
 
 
 def _refuse_records(opening: str, file: Path, field: str) -> None:
-    """JSON under another name would be learned with its braces and keys."""
+    """JSON under another name would be learned with its braces and keys, and a pointer in place of its file."""
+    if opening.startswith("version https://git-lfs.github.com/spec/"):
+        raise UserError(f"{file} is a pointer of Git LFS, not the data. Fetch that with `git lfs pull`.")
     if re.match(r'\s*(\[\s*)?\{\s*"', opening) and re.search(
         rf'"({re.escape(field)}|messages|prompt|conversations|instruction)"\s*:', opening
     ):
@@ -136,19 +138,20 @@ def _records_in(record: Any, field: str, place: str) -> Iterator[Record]:
 
     given = {key for key, value in record.items() if value is not None} if field == "text" else set()
     if "messages" in given:
-        yield read_chat(record, record["messages"], place)
+        yield read_chat(record, from_sharegpt(record["messages"]), place)
     elif {"prompt", "completion"} <= given and isinstance(prompt := record["prompt"], list):
         if not isinstance(record["completion"], list):
             raise UserError(f"{place}: 'prompt' is a list of messages, so 'completion' should be one too.")
         yield read_chat(record, prompt + record["completion"], place, context=len(prompt))
     elif field == "text" and {"prompt", "completion"} <= (given if field in record else record.keys()):
         yield Completion(string("prompt"), string("completion"), is_learned(record, place))
-    elif field in record:
+    elif field in record and not (record[field] is None and given & {"conversations", "instruction"}):
         yield from [Completion(string(field), "", False)] if record.get("weight") == 0 else blocks([string(field)])
     elif "conversations" in given:
         yield read_chat(record, from_sharegpt(record["conversations"]), place)
     elif {"instruction", "output"} <= given and not record.get("history"):
-        question = "\n\n".join(string(key) for key in ("instruction", "input") if record.get(key))
+        parts = (string(key) for key in ("instruction", "input", "context") if key in given)
+        question = "\n\n".join(filter(None, parts))
         yield read_chat(
             record, [{"role": "user", "content": question}, {"role": "assistant", "content": string("output")}], place
         )

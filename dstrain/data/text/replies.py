@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
+from os.path import commonprefix
 from typing import Any
 
 from dstrain.data.text.messages import REASONING, Message, function_of
@@ -126,7 +127,8 @@ class Rendering:
             return len(tail)
         for name in self._calls(index)[:1]:
             gap = gap if name in tail else gap.partition(name)[0]
-        units, matched, in_step = self._template.units(gap), 0, True
+        units, in_step = self._template.units(gap), True
+        matched = _header_place(units, self._template.units(tail)) if tail == self._template.header else 0
         for unit in self._template.units(tail):
             if unit.isspace():
                 matched += in_step and units[matched : matched + 1] == [unit]
@@ -159,3 +161,11 @@ class Rendering:
         for reply, (_, end) in zip(replies, found, strict=True):
             if reply.has_stop_token and (reached := [stop for start, stop in reply.spans if start < end]):
                 reply.spans += [(reached[-1], end)] if reached[-1] < end else []
+
+
+def _header_place(units: list[str], header: list[str]) -> int:
+    """Where the longest start of `header` stands first. The template's own words may come before it and share some
+    units with it, as in the default system message "You are an assistant"."""
+    starts = [place for place, unit in enumerate(units) if [unit] == header[:1] and not unit.isspace()]
+    lengths = {start: len(commonprefix([units[start : start + len(header)], header])) for start in starts}  # noqa: RUF071
+    return max(lengths, key=lengths.__getitem__, default=0)
