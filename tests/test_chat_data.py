@@ -390,3 +390,9 @@ def test_what_describes_a_data_set_or_points_to_it_is_not_learned(tmp_path):
     (tmp_path / "source.txt").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     with pytest.raises(UserError, match="Git LFS"):
         list(TextFiles(files=[str(tmp_path)]).records())
+
+
+def test_a_header_that_ends_each_question_is_not_learned_before_an_opening_reply(shown):
+    source = template("{{ '<a>' * loop.first }}{{ m.content }}<e>", "<u>{{ m.content }}<a>", "", before="Think hard.")
+    record = {"messages": [{"role": "assistant", "content": "Hello"}, *chat("a", "b")["messages"]]}
+    assert shown(source, record) == ["Think hard.<a>[Hello<e>]<u>a<a>[b<e>]"]

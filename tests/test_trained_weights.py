@@ -267,3 +267,9 @@ def test_two_trained_tensors_are_not_loaded_into_one_tied_one(tmp_path):
         fill_module(model, open_weights(Location.parse(tmp_path / "apart.safetensors")))
     fill_module(model, open_weights(Location.parse(tmp_path / "alike.safetensors")))
     assert torch.equal(model[1].weight, table)
+
+
+def test_a_widened_layer_that_feeds_the_head_is_no_part_of_it():
+    model = nn.ModuleDict({"hidden": nn.Linear(4, 9, bias=False), "fc": nn.Linear(9, 3, bias=False)})
+    shapes = {"hidden.weight": (9, 4), "fc.weight": (3, 9)}
+    assert head_tensors(model, shapes, {"hidden.weight": (8, 4), "fc.weight": (3, 8)}) == {"fc.weight"}

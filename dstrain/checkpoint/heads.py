@@ -18,8 +18,10 @@ def head_tensors(model: nn.Module, shapes: Shapes, stored: Shapes) -> set[str]:
     heads = _declared(model, modules)
     if not heads:
         heads = [name for name in _USUAL_NAMES if name in modules]
-        # A layer of which only the number of outputs has changed feeds no other, or that one would not fit either.
-        heads += [name for name in layers if _only_outputs_differ(f"{name}.weight", shapes, stored)]
+        # A layer of which only the number of outputs has changed feeds no other if all inputs are as wide as before.
+        weights = {name: key for name in layers if (key := f"{name}.weight") in shapes and key in stored}
+        if all(shapes[key][1:] == stored[key][1:] for key in weights.values()):
+            heads += [name for name, key in weights.items() if shapes[key] != stored[key]]
     if not heads:
         last = [name for name, module in modules.items() if list(module.parameters(recurse=False))][-1:]
         heads = [name for name in last if isinstance(modules[name], nn.Linear)]
@@ -33,8 +35,3 @@ def _declared(model: Any, modules: dict[str, nn.Module]) -> list[str]:
     found = model.get_classifier() if hasattr(model, "get_classifier") else ()
     names += [name for name, module in modules.items() if module in (found if isinstance(found, tuple) else [found])]
     return [name for name in [*names, "linear_probe"] if name in modules]
-
-
-def _only_outputs_differ(name: str, shapes: Shapes, stored: Shapes) -> bool:
-    own, theirs = shapes.get(name), stored.get(name)
-    return bool(own and theirs and own != theirs and own[1:] == theirs[1:])

@@ -71,6 +71,10 @@ class Rendering:
         region, names, stops = self._blanked(position, limit, own), self._calls(index), self._template.stop_pattern
 
         start = self._prompt_length(index, region[: own[0].position - position if own else None])
+        if own and not names and self._is_unprompted(index, own[0]):
+            # The template may print no header here, or one that was taken for the end of a question.
+            gap = region[: own[0].position - position]
+            start = max(start, len(gap) - len(commonprefix([gap[::-1], self._template.opening[::-1]])))  # noqa: RUF071
         written, found = start, 0
         first_stop = stop.start() if (stop := stops.search(region, start)) else len(region)
         while found < len(names) and (place := region.find(names[found], written, first_stop)) >= 0:
@@ -84,6 +88,11 @@ class Rendering:
         unprinted = self._unprinted_texts(index) + ["tool call"] * (found < len(names))
         spans = [(position + start, self._position if stop else limit)]
         return Reply(spans, bool(stop), unprinted, is_empty=not (self._kinds[index] or found))
+
+    def _is_unprompted(self, index: int, first: Tag) -> bool:
+        """Whether this is a reply without reasoning that opens the chat or follows another."""
+        is_plain = first.kind == Kind.CONTENT_START and "</think>" not in self._messages[index]["content"]
+        return is_plain and (not index or self._is_reply(index - 1))
 
     def _take_tags(self, index: int, *, of_replies: bool) -> list[Tag]:
         """Passes the next tags of messages up to `index`. Templates may move a text to a later turn, such as the

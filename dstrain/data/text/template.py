@@ -50,6 +50,8 @@ class Template:
         self._missing_header = ""
         if not self.header:  # the template ignores add_generation_prompt
             self.header = self._missing_header = self._written(self._sample(_ANSWER)).rstrip(" ")
+        self.opening = self._written(self._sample(_ANSWER))
+        """What stands between the prompt and the words of a plain reply."""
 
         thinking = self._sample(_ANSWER | {"reasoning_content": _THOUGHT})
         self.prints_reasoning = _THOUGHT in thinking

@@ -32,9 +32,9 @@ class Export:
         self._tokenizer_files = {} if ranks.rank() else _tokenizer_files(tokenizer, solver.output)
 
     def names(self) -> list[str]:
-        """Only rank 0 knows all of them. A config.json beside an adapter would be taken for its base model's."""
-        own = [ADAPTER_WEIGHTS, ADAPTER_CONFIG, f"{BASE_FOLDER}/*"] if self._adapters else [_GENERATION]
-        return [*self._tokenizer_files, _CONFIG, *own]
+        """Only rank 0 knows all of them. They include files that transformers would take for a part of the model."""
+        own = [ADAPTER_WEIGHTS, f"{BASE_FOLDER}/*"] if self._adapters else [_GENERATION]
+        return [*self._tokenizer_files, _CONFIG, ADAPTER_CONFIG, "special_tokens_map.json", "added_tokens.json", *own]
 
     def write(self, changes_base: bool) -> None:
         """`changes_base` says that the model under the adapters has other settings than the published one."""
