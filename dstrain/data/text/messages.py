@@ -159,7 +159,7 @@ def _read_tool(given: Any, place: str) -> dict[str, Any]:
 def _read_call(call: Any, place: str) -> dict[str, Any]:
     if not (isinstance(call, dict) and isinstance(name := function_of(call).get("name"), str) and name):
         raise UserError(f"{place} has a tool call without a 'name'.")
-    arguments = next(filter(None, map(function_of(call).get, _ARGUMENTS)), {})
+    arguments: Any = next(filter(None, map(function_of(call).get, _ARGUMENTS)), {})
     return with_arguments(call, _decoded(arguments, dict, f"{place}: the 'arguments' of {name}"))
 
 
