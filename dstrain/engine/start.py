@@ -111,6 +111,8 @@ def _start_deepspeed() -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # Left to find its shared-memory operator compatible, DeepSpeed compiles it for a minute.
     deepspeed.ops.__compatible_ops__ = {}
+    # ZeRO-3's linear layer asks whether a device has autocast, which torch 2.11 cannot compile. CPUs and GPUs have it.
+    deepspeed.runtime.zero.linear._get_autocast_device_type = lambda tensor: tensor.device.type
     deepspeed.init_distributed(dist.get_backend(), timeout=ranks.TIMEOUT)
 
 
