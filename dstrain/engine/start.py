@@ -111,9 +111,16 @@ def _start_deepspeed() -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # Left to find its shared-memory operator compatible, DeepSpeed compiles it for a minute.
     deepspeed.ops.__compatible_ops__ = {}
-    # ZeRO-3's linear layer asks whether a device has autocast, which torch 2.11 cannot compile. CPUs and GPUs have it.
-    deepspeed.runtime.zero.linear._get_autocast_device_type = lambda tensor: tensor.device.type
+    _make_compilable(deepspeed.runtime.zero.linear)
     deepspeed.init_distributed(dist.get_backend(), timeout=ranks.TIMEOUT)
+
+
+def _make_compilable(linear: Any) -> None:
+    """ZeRO-3's linear layer asks two things that trouble torch 2.11's compiler. It cannot trace whether a device has
+    autocast, as CPUs and GPUs do. And a look at a weight's `ds_id` would give each block a graph of its own; the
+    weights of a block that is being compiled are gathered anyway."""
+    linear._get_autocast_device_type = lambda tensor: tensor.device.type
+    linear.is_zero_param = lambda weight: not torch.compiler.is_compiling() and hasattr(weight, "ds_id")
 
 
 @contextmanager
