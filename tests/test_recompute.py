@@ -193,3 +193,11 @@ def test_compiled_blocks_keep_their_budget_and_their_gradients_with_dropout():
     assert found[0][1] > found[1][1] > found[2][1]
     for tensors, _ in found[1:]:
         torch.testing.assert_close(tensors, found[0][0], atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_a_hook_within_one_compiled_block_is_called():
+    task, seen = prepared(nn.Sequential(*(Residual() for _ in range(3))), layout_for(), compilation="blocks"), []
+    task.model[2].up.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    task.loss(torch.randn(256, 32), None).total.backward()
+    assert task.model.is_compiled and [each.shape for each in seen] == [(256, 128)]

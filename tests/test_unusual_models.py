@@ -8,7 +8,7 @@ from support import plain, unusual, zoo
 from support.launch import STAGES, VAL, Case, config, distance, run_cases
 
 WRITERS = ["Renormed", "Clamped", "Reassigned"]
-EVERYWHERE = ["Sparse", "Reentrant", "RoutedBlocks", "Tapped"]
+EVERYWHERE = ["Sparse", "Reentrant", "RoutedBlocks", "Tapped", "Cached"]
 ODD_PARAMETERS = {"lazy": "lazy layer", "empty": "no elements", "complex": "view_as_real", "alias": "same memory"}
 HALF = {"solver__precision": "bf16", "solver__weights": "half"}
 
@@ -32,6 +32,12 @@ def runs(tmp_path_factory):
     cases |= {f"clipping-{stage}": model("Around", stage, task="support.unusual.Clipping") for stage in STAGES}
     cases["branching-half"] = Case(config("zero1", "sgd", model="support.zoo.Branching", **HALF))
     cases["writer-half"] = model("Clamped", "zero0", **HALF)
+    cases["cached-recomputed"] = model("Cached", "zero3", solver__activation_checkpointing="full")
+    cases["penalty-compiled"] = Case(
+        config("zero1", "sgd", task="support.unusual.GradientPenalty", solver__compile=True)
+    )
+    for task in ("GradientPenalty", "WeightPenalty"):
+        cases[task] = Case(config("zero3", task=f"support.unusual.{task}"))
     cases["starts"] = model("StartsFromData", "auto")
     cases["thawing"] = Case(config(task="support.unusual.Thawing"))
     cases["teacher"] = distilling("zero1", solver__best_metric="mae")
@@ -88,6 +94,17 @@ def train_by_backward(net):
 @pytest.mark.parametrize("name", EVERYWHERE)
 def test_these_train_alike_on_every_stage(runs, name, stage):
     assert distance(runs[f"{name}-{stage}"].weights(), train_by_backward(plain.fresh(getattr(unusual, name)))) < 1e-5
+
+
+def test_a_recomputed_block_sees_its_arguments_as_they_were(runs):
+    assert distance(runs["cached-recomputed"].weights(), reference(unusual.Cached)) < 1e-5
+
+
+def test_penalties_train_eagerly_or_are_refused_under_zero3(runs):
+    expected = plain.train(optimizer="sgd", loss=lambda *given: unusual.gradient_penalty(*given) / 16)
+    assert distance(runs["penalty-compiled"].weights(), expected) < 1e-4
+    assert "gradient penalty" in refusal(runs["GradientPenalty"])
+    assert "weight_decay" in refusal(runs["WeightPenalty"])
 
 
 def test_ranks_may_call_different_layers_but_for_zero3(runs):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dstrain.errors import UserError, first_line
+from dstrain.errors import RunError, UserError, first_line
 from dstrain.ops import ranks
 
 _OUT_OF_MEMORY, _END = -2, -1
@@ -31,7 +31,7 @@ def sharing_out_of_memory() -> Iterator[None]:
         yield
     except RuntimeError as error:
         if is_out_of_memory(error) and ranks.extremes(_OUT_OF_MEMORY, _LONGEST_WAIT_AFTER_FAILURE):
-            raise OutOfMemoryEverywhereError(first_line(error)) from None
+            raise _shared_failure(first_line(error)) from None
         raise
     check_memory()
 
@@ -43,8 +43,15 @@ def check_memory() -> None:
 def _all_give(value: int, seconds: float) -> bool:
     found = ranks.extremes(value, seconds)
     if found and found[0] == _OUT_OF_MEMORY:
-        raise OutOfMemoryEverywhereError("Another rank ran out of memory.")
+        raise _shared_failure("Another rank ran out of memory.")
     return found == (value, value)
+
+
+def _shared_failure(cause: str) -> Exception:
+    """NCCL only queues a collective, so a rank may have gone past one that the failed rank never joined."""
+    if len(set(ranks.gather_objects(ranks.collectives_started(only_nccl=True)))) == 1:
+        return OutOfMemoryEverywhereError(cause)
+    return RunError(f"{cause} The ranks cannot start again together. Set solver.memory_limit below a GPU's memory.")
 
 
 class CallOrder:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from dstrain.errors import first_line
 
@@ -68,6 +69,8 @@ class _Compiled:
             with (
                 # Blocks of one class share the compiler's limit, so each block has a count of its own instead.
                 torch._dynamo.config.patch(recompile_limit=2**12, accumulated_recompile_limit=2**12),
+                # They also share graphs, so a hook within one block must be a reason to compile it separately.
+                torch._dynamo.config.patch(skip_nnmodule_hook_guards=False),
                 # Otherwise a backward pass that cannot be compiled would fail too late to go on without it.
                 torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
             ):
@@ -78,7 +81,8 @@ class _Compiled:
         self._graphs += counts["unique_graphs"] > before
         if self._graphs > compiler._static_graphs + _SPARE_GRAPHS:
             compiler.give_up("what it computes keeps changing.")
-        return result
+        # The next replay of a CUDA graph overwrites its outputs, which a task may want to keep.
+        return tree_map_only(Tensor, Tensor.clone, result) if compiler._replays else result
 
 
 def _keep_cache_between_runs() -> None:

@@ -18,7 +18,10 @@ def make_unit(block: nn.Module) -> None:
 
 def gather_with_their_blocks(module: nn.Module, zero: Any) -> None:
     """Completes `make_unit` once the engine has started."""
-    offload, units = zero.parameter_offload, [unit for unit in module.modules() if z3_leaf_module(unit)]
+    offload, hooked = zero.parameter_offload, [each for each in module.modules() if hasattr(each, "ds_id")]
+    units = [each for each in hooked if z3_leaf_module(each)]  # a unit within another has no hooks
+    for each in hooked:
+        _ListArguments(each)
     # DeepSpeed keeps small weights whole, at the price of a collective for each after every step.
     inside = {parameter for unit in units for parameter in unit.parameters()}
     for parameter in inside:
@@ -27,6 +30,34 @@ def gather_with_their_blocks(module: nn.Module, zero: Any) -> None:
     for unit in units:
         fetch = partial(offload.pre_sub_module_backward_function, unit)
         unit.forward = partial(_without_holding_weights, unit.forward, list(unit.parameters()), fetch)
+
+
+class _ListArguments:
+    """DeepSpeed's hooks hand a module copies of the lists among its arguments. This passes changes to the originals."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._originals: list[list[Any]] = []
+        self._copies: list[tuple[list[Any], list[Any]]] = []
+        module.register_forward_pre_hook(self._note_originals, prepend=True)
+        module.register_forward_pre_hook(self._note_copies)
+        module.register_forward_hook(self._write_back, prepend=True)
+
+    def _note_originals(self, module: nn.Module, args: Any) -> None:
+        self._originals = _lists_in(args)
+
+    def _note_copies(self, module: nn.Module, args: Any) -> None:
+        self._copies = [(items, list(items)) for items in _lists_in(args)]
+
+    def _write_back(self, module: nn.Module, args: Any, output: Any) -> None:
+        for original, (items, before) in zip(self._originals, self._copies, strict=False):
+            if list(map(id, items)) != list(map(id, before)):
+                original[:] = items
+        self._originals, self._copies = [], []
+
+
+def _lists_in(value: Any) -> list[list[Any]]:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else []
+    return [value] * isinstance(value, list) + [found for item in items for found in _lists_in(item)]
 
 
 class _WeightView(NamedTuple):
@@ -51,9 +82,8 @@ def _without_holding_weights(
         return _WeightView(weight, tensor.shape, tensor.stride())
 
     def unpack(stored: Any) -> Tensor:
-        if any(
-            weight.ds_status.name != "AVAILABLE" for weight in weights
-        ):  # the loss reached the block past the hook on its outputs
+        # The loss may reach into the block, past the hook on its outputs.
+        if any(weight.ds_status.name != "AVAILABLE" for weight in weights):
             fetch()
         if isinstance(stored, _WeightView):
             return stored.weight.data.as_strided(stored.shape, stored.strides)

@@ -18,7 +18,7 @@ from dstrain.engine.fp8 import use_fp8
 from dstrain.engine.gathering import make_unit
 from dstrain.engine.layout import Layout
 from dstrain.engine.recompute import recomputed
-from dstrain.ops import accelerate
+from dstrain.ops import accelerate, ranks
 from dstrain.ops.batch_norm import adapt_batch_norms
 from dstrain.tasks import Task
 
@@ -35,6 +35,8 @@ class Preparation:
     """How many sizes the training images take in turn."""
     written: frozenset[str] = frozenset()
     """The weights that the model changes itself."""
+    differentiates: bool = False
+    """Whether the loss calls `autograd.grad`, which a compiled graph does not allow."""
 
 
 def prepare_model(task: Task, layout: Layout, settings: Preparation) -> Compiler | None:
@@ -60,7 +62,11 @@ def prepare_model(task: Task, layout: Layout, settings: Preparation) -> Compiler
         return None
     compiler = Compiler(task.model, deterministic=settings.deterministic, image_sizes=settings.image_sizes)
     _share_graphs_of_drop_path(task, layout.device)
-    if blocks and settings.compilation == "blocks":
+    if settings.differentiates:
+        compiler.give_up("its task takes gradients within the loss.")
+    elif _has_unaligned_weights(task, layout):
+        compiler.give_up("ZeRO-3 on one GPU places its weights at addresses that compiled kernels cannot read.")
+    elif blocks and settings.compilation == "blocks":
         allowances = {regions[name]: size for name, size in settings.recomputation.allowances.items()}
         for block in blocks:
             block.forward = compiler.compile_block(own_forward[block], block.forward, allowances.get(block))
@@ -78,6 +84,13 @@ def swap_layers(task: Task, layout: Layout, *, sync_bn: bool) -> None:
     # Rounded inputs lose something, so `auto` leaves them alone, and keeps fp32 weights for a model that needs them.
     if layout.weights == "half":
         task.model.register_forward_pre_hook(partial(_cast_inputs, layout.precision.dtype))
+
+
+def _has_unaligned_weights(task: Task, layout: Layout) -> bool:
+    """With nothing to gather, the weights stay end to end in one buffer."""
+    in_one_buffer = layout.stage == 3 and ranks.world_size() == 1 and "offload_param" not in layout.zero
+    odd = any(getattr(weight, "ds_numel", weight.numel()) % 8 for weight in task.parameters())
+    return layout.device.type == "cuda" and in_one_buffer and odd
 
 
 def _cast_inputs(dtype: torch.dtype, module: nn.Module, inputs: tuple[Any, ...]) -> Any:

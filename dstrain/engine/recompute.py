@@ -1,13 +1,17 @@
 """Runs a module's forward pass again in the backward pass, so that its activations need not be held meanwhile."""
 
+import copy
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from enum import Enum
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 
@@ -19,11 +23,29 @@ def recomputed(module: nn.Module, forward: Callable[..., Any], stop_early: bool,
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     contexts = (nullcontext(), _Replay(module))
-    # Closed over, so that the module's own keywords cannot be taken for those of `checkpoint`.
+    # A block may add to a list or a cache that it is given. Only the first pass gets the caller's own.
+    first, before = [(args, kwargs)], _copy_containers((args, kwargs))
+
+    def call(*tensors: Tensor) -> Any:
+        args, kwargs = first.pop() if first else _copy_containers(before)
+        return forward(*args, **kwargs)
+
+    tensors = [leaf for leaf in tree_leaves(before) if isinstance(leaf, Tensor)]  # they tell torch the device
     with set_checkpoint_early_stop(stop_early):
-        return checkpoint(
-            lambda *args: forward(*args, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts
-        )
+        return checkpoint(call, *tensors, use_reentrant=False, context_fn=lambda: contexts)
+
+
+def _copy_containers(value: Any, depth: int = 3) -> Any:
+    """Copies lists, dicts and plain objects, the objects `depth` levels deep. Tensors and modules are shared."""
+
+    def copy_object(leaf: Any) -> Any:
+        if not (depth and hasattr(leaf, "__dict__")) or callable(leaf) or isinstance(leaf, Tensor | ModuleType | Enum):
+            return leaf
+        twin = copy.copy(leaf)
+        vars(twin).update(_copy_containers(vars(leaf), depth - 1))
+        return twin
+
+    return tree_map(copy_object, value)
 
 
 class _Replay:

@@ -8,6 +8,7 @@ from dstrain.engine.gathering import gather_with_their_blocks
 from dstrain.engine.gradient_order import GradientOrder
 from dstrain.engine.learner import Groups, Learner, MakeOptimizer
 from dstrain.engine.partitions import FlatGroups, SplitParameters
+from dstrain.errors import UserError
 
 
 class ShardedLearner(Learner):
@@ -28,7 +29,15 @@ class ShardedLearner(Learner):
         if self._order:
             self._order.begin(loss)
         self._engine.optimizer.override_loss_scale(self.loss_scale.scale)
-        self._engine.backward(loss, scale_wrt_gas=False)
+        try:
+            self._engine.backward(loss, scale_wrt_gas=False)
+        except RuntimeError as error:
+            if self.layout.stage == 3 and "invalid gradient" in str(error) and "[0]" in str(error):
+                raise UserError(
+                    "The loss reads weights outside their modules, where ZeRO-3 has not gathered them. For a penalty "
+                    "on the weights, use the optimizer's weight_decay, or else zero0, zero1 or zero2."
+                ) from None
+            raise
 
     def _step(self) -> Tensor:
         zero = self._engine.optimizer

@@ -124,6 +124,8 @@ def zero_section(user_json: UserJson, stage: int) -> dict[str, Any]:
             log.warning(f"zero_optimization.{key} has no effect below ZeRO-{least}.")
         else:
             kept[key] = (zero.get(key) or {}) | {"device": "nvme" if section.device == "nvme" and stage == 3 else "cpu"}
+    if stage in (1, 2):  # compiled CUDA kernels assume that weights start at multiples of 16 bytes
+        kept["parameter_alignment"] = True
     # The gradient norm is the guard against non-finite updates. Stage 1 reduces once, at the end of an update.
     return kept | {"stage": stage, "compute_grad_norm": True} | ({"overlap_comm": False} if stage < 2 else {})
 

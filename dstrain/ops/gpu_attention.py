@@ -100,5 +100,5 @@ def _rule(bounds: Tensor, rows: int, length: int, window: int) -> Callable[..., 
 
 @cache
 def _compiled_flex() -> Any:
-    """Uncompiled, FlexAttention would hold all scores."""
-    return torch.compile(by_flex, dynamic=False)
+    """Uncompiled, FlexAttention would hold all scores. Each window and number of rows needs its own graph."""
+    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(by_flex, dynamic=False))

@@ -115,8 +115,10 @@ def barrier() -> None:
     all_sum(torch.zeros(1))
 
 
-def collectives_started() -> int:
+def collectives_started(only_nccl: bool = False) -> int:
     """A count that is lowest on the rank for which the others wait."""
     if world_size() == 1:
         return 0
-    return sum(group._get_sequence_number_for_group() for group in (dist.group.WORLD, host_group(TRAINING)))  # type: ignore[union-attr]
+    on_gpu = [group for group in dist.distributed_c10d._world.pg_map if dist.get_backend(group) != "gloo"]
+    groups: list[Any] = on_gpu if only_nccl else [dist.group.WORLD, host_group(TRAINING)]
+    return sum(group._get_sequence_number_for_group() for group in groups)

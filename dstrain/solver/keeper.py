@@ -74,23 +74,23 @@ class Keeper:
     def export_final(self, progress: Progress) -> None:
         self.saver.finish()
         if ranks.rank() == 0:
-            self._export_best(progress.best_step)
             self._export(progress.step, "model.safetensors", ema=False)
             if self.trainer.ema:
                 self._export(progress.step, "ema.safetensors", ema=True)
+            self._export_best(progress.best_step)
 
     def _tidy(self, progress: Progress) -> None:
         self.folder.shelf.prune(progress.step, self.solver.keep_checkpoints, [progress.best_step])
-        self._export_best(progress.best_step, is_new=progress.best_step == progress.step)
+        try:
+            self._export_best(progress.best_step, is_new=progress.best_step == progress.step)
+        except RunError as error:  # a better score may still come, and otherwise the run's end reports it
+            log.warning(str(error))
 
     def _export_best(self, step: int | None, is_new: bool = False) -> None:
         """Checked against the file, since a kill may have come between a checkpoint and its export."""
         name = "best.safetensors"
         if step is not None and (is_new or step != exported_step(self.folder.location / name)):
-            try:
-                self._export(step, name, ema=(self.solver.best_metric or "").startswith("ema_"))
-            except RunError as error:
-                log.warning(str(error))
+            self._export(step, name, ema=(self.solver.best_metric or "").startswith("ema_"))
 
     def _export(self, step: int, name: str, *, ema: bool) -> None:
         folder = self.folder.shelf.folder(step)

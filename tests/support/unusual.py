@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -174,3 +175,46 @@ class Cancelling(Task):
 class NeedsFp32(Around):
     def through(self, h, choice):
         return h.float().lerp(self.middle.bias.expand_as(h), 0.5)
+
+
+class Cached(nn.Module):
+    """Each block adds to a list, and changes a dict and an object, all of which the later blocks read."""
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(16, 32), nn.Linear(32, 16)
+
+        def forward(self, features, state, memory):
+            features.append(self.down(self.up(sum(features) + state["x"]).tanh()))
+            state["x"] = state["x"] + features[-1].sin() * memory.gain
+            memory.gain = memory.gain * features[-1].cos()
+            return state["x"]
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Linear(108, 16), nn.Linear(16, 7)
+        self.blocks = nn.ModuleList(self.Block() for _ in range(3))
+
+    def forward(self, x):
+        x = self.stem(x.flatten(1))
+        features, state, memory = [x], {"x": x}, SimpleNamespace(gain=x.cos())
+        for block in self.blocks:
+            x = block(features, state, memory)
+        return self.head(x + sum(features))
+
+
+def gradient_penalty(net, inputs, labels):
+    logits = net(inputs := inputs.clone().requires_grad_())
+    (slope,) = torch.autograd.grad(logits.square().sum(), inputs, create_graph=True)
+    return F.cross_entropy(logits, labels, reduction="sum") + 0.1 * slope.square().sum()
+
+
+class GradientPenalty(Task):
+    def loss(self, batch, step):
+        return Loss(gradient_penalty(self.model, *batch))
+
+
+class WeightPenalty(Task):
+    def loss(self, batch, step):
+        return Loss(self.model(batch[0]).sum() + sum(weight.square().sum() for weight in self.model.parameters()))

@@ -73,7 +73,8 @@ class Planner:
             [*(sharded or ["zero0"]), "zero2_offload", "zero3_offload"] if self.hardware.on_gpu else ["zero0", *sharded]
         )
         has_empty_weight = not all(weight.numel() for weight in self.assembly.task.parameters())
-        return [name for name in names if not (has_empty_weight and name.startswith("zero3"))]
+        below_three = has_empty_weight or self.workload(self._layout("zero0")).gradient_order == 2
+        return [name for name in names if not (below_three and name.startswith("zero3"))]
 
     def _bundled(self, name: str) -> Layout:
         return self.layout.as_bundled(name) if self.config.deepspeed == "auto" else self.layout
@@ -96,7 +97,8 @@ class Planner:
         talks = self.hardware.ranks > 1 and costs.has_batch_norm and (solver.sync_bn or task.sync_bn)
         # A user's own samples may change in shape. The kernels would then depend on the shapes seen since the start.
         unrepeatable = solver.deterministic and not isinstance(self.assembly.train_set, Source)
-        if not (self.hardware.on_gpu and task.static_graph) or talks or unrepeatable or costs.workload.written:
+        unusual = costs.workload.written or costs.workload.gradient_order
+        if not (self.hardware.on_gpu and task.static_graph) or talks or unrepeatable or unusual:
             return False
         blocks = [block for part in task.parts().values() for block in repeated_blocks(part)]
         kinds = {(type(block), *(weight.shape for weight in block.parameters())) for block in blocks}

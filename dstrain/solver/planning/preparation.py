@@ -23,6 +23,8 @@ def preparation_for(planner: Planner, plan: Option, *, resumed: bool) -> Prepara
     workload = planner.workload(layout)
     if lost := [name for name in sorted(workload.written) if not keeps_writes(layout, task.get_parameter(name))]:
         raise refusal(lost, layout)
+    if workload.gradient_order == 2 and layout.stage == 3:
+        raise UserError("deepspeed: ZeRO-3 cannot train a loss with a gradient penalty. Use zero0, zero1 or zero2.")
     if plan.activation_checkpointing == "none":
         recomputation = Recomputation()
     elif plan.activation_checkpointing == "full" or workload.failure:
@@ -35,6 +37,7 @@ def preparation_for(planner: Planner, plan: Option, *, resumed: bool) -> Prepara
         deterministic=solver.deterministic,
         image_sizes=len(set(planner.config.dataloader.progressive_sizes)),
         written=workload.written,
+        differentiates=workload.gradient_order > 0,
     )
 
 

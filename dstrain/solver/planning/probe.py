@@ -42,7 +42,7 @@ class Probe(TorchDispatchMode):
         self.unfused: set[int] = set()
         self.written: set[int] = set()
         self.passes: list[list[Call]] = []
-        self.flops = self.logits = 0
+        self.flops = self.logits = self.gradient_order = 0
         self._fakes = fakes
         # The weak reference keeps a storage's address from being given to another.
         self._numbers: dict[int, tuple[int, StorageWeakRef | Tensor]] = {}
@@ -67,7 +67,7 @@ class Probe(TorchDispatchMode):
     def record(self, work: Callable[[], Any]) -> None:
         """Runs one forward pass."""
         self.passes.append([Call()])
-        with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack), self:
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack), self:
             result = work()
         for call, number, stored in self._stored:
             if stored():  # a part of the graph that is gone already, such as a metric's, does not count
@@ -129,10 +129,10 @@ class Probe(TorchDispatchMode):
         self._stored.append((self.passes[-1][-1], self.number(tensor), weakref.ref(stored)))
         return stored
 
-
-def _unpack(stored: _Stored) -> Tensor:
-    """A gradient penalty differentiates within the forward pass. Its values do not matter here."""
-    return torch.zeros(stored.shape, dtype=stored.dtype, device=stored.device)
+    def _unpack(self, stored: _Stored) -> Tensor:
+        """A gradient penalty differentiates within the forward pass. Its values do not matter here."""
+        self.gradient_order = max(self.gradient_order, 2 if torch.is_grad_enabled() else 1)
+        return torch.zeros(stored.shape, dtype=stored.dtype, device=stored.device)
 
 
 def _flops(operator: Any, args: Any, kwargs: Any, result: Any) -> int:

@@ -39,6 +39,8 @@ class Workload:
     """Those of a fused loss, of which a chunk lives unseen inside its operator."""
     written: frozenset[str] = frozenset()
     """The weights that the model changes itself."""
+    gradient_order: int = 0
+    """1 if the loss takes gradients itself, and 2 if those are differentiated again, as in a gradient penalty."""
     failure: str | None = None
     """Why the trial pass failed, if it did. Nothing else is known then."""
     _scaled: dict[int, Activations] = field(default_factory=dict)
@@ -99,7 +101,15 @@ def measure(task: Task, batch: Any, samples: int, step: Step, layout: Layout, *,
     recorded = Activations(probe.sizes, probe.passes, block_names, frozenset(probe.unfused))
     growing = frozenset(probe.growing)
     return Workload(
-        samples, batch_bytes, probe.flops, recorded, growing, probe.operators, probe.logits, frozenset(written)
+        samples,
+        batch_bytes,
+        probe.flops,
+        recorded,
+        growing,
+        probe.operators,
+        probe.logits,
+        frozenset(written),
+        probe.gradient_order,
     )
 
 

@@ -27,6 +27,7 @@ def can_pack(model: Any) -> bool:
     config = model.config
     kinds = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
     unusual = kinds or config.sub_configs or getattr(config, "attention_chunk_size", None)
+    unusual = unusual or getattr(config, "num_kv_shared_layers", 0)  # such layers cut their mask to size
     unusual = unusual or config.model_type in _MISFITS or any(map(_is_unusual, model.modules()))
     return model.is_backend_compatible() and "position_ids" in signature(model.forward).parameters and not unusual
 
