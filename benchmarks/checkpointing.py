@@ -70,8 +70,8 @@ def dstrain_side(arguments: list[str]) -> None:
 def deepspeed_side(folder: str, stage: int, layers: int, loading: bool) -> None:
     import deepspeed
 
+    from dstrain.distributed.watchdog import exit_now
     from dstrain.engine.start import start_ranks
-    from dstrain.job.watchdog import exit_now
 
     start_ranks()
     model = Wide(layers)

@@ -8,10 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from dstrain.kernels.depthwise.choice import choose
+from dstrain.kernels.depthwise.direct import conv2d
+from dstrain.kernels.depthwise.problem import Problem
 from dstrain.ops import depthwise_conv2d
-from dstrain.ops.depthwise.choice import choose
-from dstrain.ops.depthwise.direct import conv2d
-from dstrain.ops.depthwise.problem import Problem
 
 # Channels, map and kernel: RepLKNet-31B's large and small branches, ConvNeXt-T's layers, and oblong ones.
 SHAPES = [

@@ -17,8 +17,8 @@ import torch
 from harness import ROOT, machine
 from safetensors.torch import save_file
 
-from dstrain.data.order import Draws
-from dstrain.data.synthetic import SyntheticImages
+from dstrain.data.images.synthetic import SyntheticImages
+from dstrain.data.sampler import SampleRng
 from dstrain.data.transfer import map_tensors
 from dstrain.engine.heap import keep_freed_memory
 from dstrain.models.put.codec import PatchCodec
@@ -43,7 +43,7 @@ def autocast(args: argparse.Namespace) -> torch.autocast:
 
 def batch_for(task: Task, args: argparse.Namespace) -> Batch:
     source = task.validation_data(SyntheticImages(size=args.size))
-    batch = source.finish(source.stack([source.sample(index, Draws()) for index in range(args.batch)]))
+    batch = source.finish(source.stack([source.sample(index, SampleRng()) for index in range(args.batch)]))
     task.to(args.device)
     return map_tensors(lambda tensor: tensor.to(args.device), batch)
 

@@ -60,11 +60,11 @@ def timm_batches(root: Path, scratch: Path, case: str, tuned: bool) -> Iterator[
 def dstrain_batches(root: Path, scratch: Path, case: str, tuned: bool) -> Iterator[Any]:
     import torch
 
-    from dstrain.data.augment import Augment, RandAugment
-    from dstrain.data.folder import ImageFolder
+    from dstrain.data.images.augment import Augment, RandAugment
+    from dstrain.data.images.folder import ImageFolder
+    from dstrain.data.images.pack import pack
+    from dstrain.data.images.packed import Packed
     from dstrain.data.loader import BatchLayout, TrainLoader
-    from dstrain.data.pack import pack
-    from dstrain.data.packed import Packed
     from dstrain.engine.heap import keep_freed_memory
 
     keep_freed_memory()  # as in every training run

@@ -49,9 +49,9 @@ def start(folder: Path, source: str, workers: int) -> tuple[int, float, float, f
     import torch
 
     began = time.perf_counter()
-    from dstrain.data.augment import Augment
-    from dstrain.data.folder import ImageFolder
-    from dstrain.data.list_file import ImageList
+    from dstrain.data.images.augment import Augment
+    from dstrain.data.images.folder import ImageFolder
+    from dstrain.data.images.list_file import ImageList
     from dstrain.data.loader import BatchLayout, TrainLoader, fingerprint
 
     settings = {"augment": Augment(crop_scale=(0.08, 1), flip=0.5), "cache": False}

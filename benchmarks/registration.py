@@ -16,7 +16,7 @@ from plain_omnet import PlainOmNet
 from torch import Tensor
 
 from dstrain.data.clouds.sources import SyntheticShapes
-from dstrain.data.order import Draws
+from dstrain.data.sampler import SampleRng
 from dstrain.engine.heap import keep_freed_memory
 from dstrain.engine.precision import DTYPES, Precision
 from dstrain.models.omnet import OmNet
@@ -28,7 +28,7 @@ CONTENDERS = ("dstrain", "straightforward", "straightforward+allocator")
 
 def pairs(count: int, points: int | None = None) -> list[Tensor]:
     shapes = SyntheticShapes(count=count, points=points)
-    return shapes.stack([shapes.sample(index, Draws(index)) for index in range(count)])
+    return shapes.stack([shapes.sample(index, SampleRng(index)) for index in range(count)])
 
 
 def seeded_model() -> OmNet:

@@ -12,9 +12,9 @@ from harness import ROOT, deepspeed_command, run
 from torch import Tensor
 
 from dstrain.data.clouds.sources import ShapeFolder
-from dstrain.data.order import Draws
-from dstrain.ops.poses import IDENTITY
-from dstrain.solver.prediction import open_run
+from dstrain.data.sampler import SampleRng
+from dstrain.geometry import IDENTITY
+from dstrain.inference.prediction import open_run
 from dstrain.tasks.registration.icp import icp
 from dstrain.tasks.registration.metrics import error_sums
 
@@ -26,7 +26,7 @@ COLUMNS = ("Err_R", "Err_t", "R_MAE", "t_MAE")
 def new_pairs(params: dict, shapes: list[str], **changes: object) -> list[Tensor]:
     pairs = ShapeFolder(**params | changes, match=shapes)
     pairs.prepare(local_ranks=1)
-    return pairs.stack([pairs.sample(index, Draws("table", index)) for index in range(PAIRS)])
+    return pairs.stack([pairs.sample(index, SampleRng("table", index)) for index in range(PAIRS)])
 
 
 def icp_poses(sources: Tensor, references: Tensor, starts: Tensor | None = None) -> Tensor:

@@ -43,7 +43,7 @@ def pillow_views(root: Path) -> Work:
     from PIL import Image, ImageFilter
     from torchvision import transforms
 
-    from dstrain.data.images import PHOTO_DEFAULTS
+    from dstrain.data.images.base import PHOTO_DEFAULTS
 
     torch.set_num_threads(1)
 
@@ -74,10 +74,10 @@ def pillow_views(root: Path) -> Work:
 def dstrain_views(root: Path, cache: bool) -> Work:
     import torch
 
-    from dstrain.data.augment_settings import Augment
-    from dstrain.data.folder import UnlabelledImages
+    from dstrain.data.images.augment_settings import Augment
+    from dstrain.data.images.folder import UnlabelledImages
+    from dstrain.data.images.views import Views
     from dstrain.data.loader import BatchLayout, TrainLoader
-    from dstrain.data.views import Views
 
     torch.set_num_threads(1)
     jitter = {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1, "probability": 0.8}
@@ -121,7 +121,7 @@ def cluster(count: int, iterations: int) -> Work:
     import numpy as np
     import torch
 
-    from dstrain.ops.clustering import kmeans, whiten_
+    from dstrain.tasks.self_supervised.clustering import kmeans, whiten_
 
     features = torch.randn(count, 256)  # without structure, so k-means cannot stop early
     return lambda: len(kmeans(whiten_(features, 256), count // 100, iterations, np.random.default_rng(0), spread=False))

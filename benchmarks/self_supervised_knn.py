@@ -19,9 +19,9 @@ import torch
 from harness import ROOT, deepspeed_command, machine, run
 
 from dstrain.config.loading import load_config
+from dstrain.data.images.views import Views
 from dstrain.data.loader import EvalLoader
-from dstrain.data.views import Views
-from dstrain.solver.assembly import assemble
+from dstrain.solver.task_and_data import build_task_and_data
 from dstrain.tasks.self_supervised.knn import Voters, places
 from dstrain.tasks.self_supervised.losses import unit
 
@@ -31,8 +31,8 @@ METHODS = ("moco_v1", "moco_v2", "simclr", "npid", "deepcluster", "odc")
 
 @torch.no_grad()
 def baselines(method: str, seed: int) -> dict[str, float]:
-    assembly = assemble(load_config(CONFIGS / f"{method}.yaml", [("seed", seed)]), pretrained=False)
-    task, sets = assembly.task, assembly.given_sets
+    data = build_task_and_data(load_config(CONFIGS / f"{method}.yaml", [("seed", seed)]), pretrained=False)
+    task, sets = data.task, data.given_sets
     options: Any = {"rank": 0, "world_size": 1, "batch_size": 250, "device": torch.device("cpu"), "num_workers": 0}
     train, val = ([item.batch for item in EvalLoader(Views.plain(sets[key]), **options)] for key in ("train", "val"))
 

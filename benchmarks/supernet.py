@@ -48,7 +48,7 @@ def one_by_one(task: Any, names: list[str]) -> list[float]:
     solver, size = task.solver, task.calibration.batch_size
     common: dict[str, Any] = {"seed": solver.seed, "device": solver.device, "num_workers": "auto"}
     train = TrainLoader(solver.train_set, BatchLayout(0, 1, size, size), **common)
-    val = EvalLoader(solver.val_set, rank=0, world_size=1, batch_size=size, **common)
+    val = EvalLoader(solver.val_set, batch_size=size, **common)
 
     def measure(name: str) -> float:
         network, sums = task.model.extract(find(parse_yaml(name, name), task.model.space)), Counter[str]()

@@ -32,7 +32,7 @@ def write_fashion_mnist(root: Path, counts: dict[str, int]) -> Path:
     """The first images of each split, as class folders."""
     from PIL import Image
 
-    from dstrain.data.small import FashionMnist
+    from dstrain.data.images.small import FashionMnist
 
     for split, count in counts.items():
         images = FashionMnist(split=split)  # type: ignore[arg-type]

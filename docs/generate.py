@@ -12,7 +12,7 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from dstrain.cli.spellings import TABLE
+from dstrain.compat.flags import TABLE
 from dstrain.config import schema
 
 DOCS = Path(__file__).resolve().parent

@@ -1,33 +1,34 @@
 """Training from a script or a notebook: `dstrain.train`, `dstrain.evaluate` and `dstrain.load_model`."""
 
-import argparse
 import copy
 import json
 import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.weights import open_weights
 from dstrain.cli.embedded import embedded_job
 from dstrain.cli.flags import find_targets_here
-from dstrain.cli.request import read_config, read_flags
-from dstrain.cli.train import request_for
+from dstrain.cli.request import Overrides, complete, read_config
+from dstrain.compat.flags import translate_keywords
 from dstrain.config import given
-from dstrain.config.loading import finish_config, with_bases
-from dstrain.errors import RunError, StopRequestedError, UserError, name_some
-from dstrain.ops import ranks
+from dstrain.config.problems import describe
+from dstrain.distributed import ranks
+from dstrain.errors import RunError, StopRequestedError, UserError, name_some, suggest
+from dstrain.inference.prediction import open_run
 from dstrain.report.console import LOGGER
 from dstrain.report.folder import METRICS, SUMMARY
-from dstrain.solver.prediction import open_run
+from dstrain.solver.request import Request
 
 _LAUNCH_FLAGS = ("num_gpus", "num_node", "node_rank", "dist_url", "port", "gpu", "test_gpu")
 
@@ -63,38 +64,33 @@ def train(
     the `task` class replace the config's. A copy of `model` is trained, and `model` gets the final weights. Further
     keywords are the command's flags, such as `name="first"` or `auto_resume=True`.
     """
-    parsed, from_flags = read_flags(_words(flags))
+    request, implied = _request(flags | ({"config_file": config} if isinstance(config, str | Path) else {}))
     factories = _factories(model, train_set, val_set, task)
     targets = {given.KEYS[name]: f"{given.__name__}.{name}" for name in factories}
     # A class is called with the config's params, whereas an object is complete.
     settings = [("task.target", path) if key == "task" else (key, {"target": path}) for key, path in targets.items()]
-    settings += [*_plain(dict(overrides or {})).items(), *from_flags]
-    named = parsed.name or parsed.auto_resume or parsed.resume_name or parsed.timestamp or parsed.debug
-    if isinstance(config, Mapping) or not (config or parsed.config_file or parsed.resume_name):
-        tree = with_bases(_plain(config or {}))
-        checked = finish_config(tree, settings, "the config", trusted=parsed.trust_config)
-        parsed.name = parsed.name or "run"
-    else:
-        parsed.config_file = os.fspath(config) if config else parsed.config_file
-        checked = read_config(parsed, settings)
+    settings += [*_plain(dict(overrides or {})).items(), *implied]
+    named = request.name or request.auto_resume or request.resume_name or request.timestamp or request.debug
+    has_file = (request.config_file or request.resume_name) and not isinstance(config, Mapping)
+    request, checked = read_config(request, settings, None if has_file else _plain(config or {}))
     with embedded_job(factories) as job:
         from dstrain.solver.run import run  # it imports DeepSpeed, which must first be told the device
 
-        examines = parsed.evaluate or parsed.phase != "train"
-        if not named and (not examines or (parsed.evaluate and parsed.load_path)):
-            parsed.name = ranks.from_first(_free_name(parsed))
-        request = request_for(parsed, checked)
-        if not run(request, job):
-            raise StopRequestedError(f"Stopped by a signal. Continue {request.folder} with auto_resume=True.")
-        if model is not None and not examines:
-            _take_weights(model, request.folder)
-    return _result(request.folder, request.phase, parsed.evaluate or request.phase == "eval")
+        trains = request.phase == "train" and not request.evaluate
+        if not named and (trains or (request.evaluate and request.load_path)):
+            request = replace(request, name=ranks.from_first(_free_name(request)))
+        folder, finished = run(request, checked, job)
+        if not finished:
+            raise StopRequestedError(f"Stopped by a signal. Continue {folder} with auto_resume=True.")
+        if model is not None and trains:
+            _take_weights(model, folder)
+    return _result(folder, request)
 
 
 def evaluate(run: str | Path, overrides: Mapping[str, Any] | None = None, **keywords: Any) -> dict[str, float]:
     """The metrics of a run's newest weights, or of `load_path`. The keywords are those of `train`."""
     folder = Location.parse(run)
-    return train(None, overrides, output=folder.parent, resume_name=folder.name, evaluate=True, **keywords).metrics
+    return train(None, overrides, output=str(folder.parent), resume_name=folder.name, evaluate=True, **keywords).metrics
 
 
 def load_model(run: str | Path, load_path: str | Path | None = None, *, trust_config: bool = False) -> nn.Module:
@@ -105,11 +101,23 @@ def load_model(run: str | Path, load_path: str | Path | None = None, *, trust_co
         return open_run(str(run), str(load_path) if load_path else None, trust_config)[1].model
 
 
-def _words(flags: dict[str, Any]) -> list[str]:
-    if launching := [name for name in flags if name in _LAUNCH_FLAGS]:
-        raise UserError(f"{launching[0]}: dstrain.train runs in this process. For several ranks, start it by torchrun.")
-    given_flags = {name: value for name, value in flags.items() if value is not None and value is not False}
-    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in given_flags.items()]
+def _request(flags: dict[str, Any]) -> tuple[Request, Overrides]:
+    """Also returns the overrides that other trainers' flags stand for."""
+    keywords, overrides = translate_keywords(
+        {name: _plain(value) for name, value in flags.items() if value is not None}
+    )
+    known = [field.name for field in fields(Request)]
+    for name in keywords.keys() - known:
+        if name in _LAUNCH_FLAGS:
+            raise UserError(f"{name}: dstrain.train runs in this process. For several ranks, start it by torchrun.")
+        raise UserError(f"there is no keyword {name}. {suggest(name, known)}")
+    try:
+        request = TypeAdapter(Request).validate_python(keywords)
+    except ValidationError as error:
+        raise UserError(describe(error, None, keywords).strip()) from None
+    if request.log_frequency < 1:
+        raise UserError("log_frequency: should be a positive whole number.")
+    return complete(request), overrides
 
 
 def _factories(model: Any, train_set: Any, val_set: Any, task: Any) -> dict[str, Callable[..., Any]]:
@@ -136,10 +144,10 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value.item() if hasattr(value, "item") else value
 
 
-def _free_name(flags: argparse.Namespace) -> str:
+def _free_name(request: Request) -> str:
     """A cell that is run again starts run-2, run-3 and so on."""
-    names = (f"{flags.name}-{number}" if number > 1 else flags.name for number in count(1))
-    return next(name for name in names if not (Location.parse(flags.output) / name / SUMMARY).exists())
+    names = (f"{request.name}-{number}" if number > 1 else str(request.name) for number in count(1))
+    return next(name for name in names if not (Location.parse(str(request.output)) / name / SUMMARY).exists())
 
 
 def _take_weights(model: nn.Module, folder: Location) -> None:
@@ -163,8 +171,8 @@ def _take_weights(model: nn.Module, folder: Location) -> None:
         LOGGER.info(f"The task does not train {name_some(lacking)}, so your model keeps its values for them.")
 
 
-def _result(folder: Location, phase: str, evaluated: bool) -> Result:
+def _result(folder: Location, request: Request) -> Result:
     """A phase that trains has a folder of its own."""
-    folder = folder / phase if (folder / phase / SUMMARY).exists() else folder
+    folder = folder / request.phase if (folder / request.phase / SUMMARY).exists() else folder
     summary = json.loads((folder / SUMMARY).read()) if (folder / SUMMARY).exists() else {}
-    return Result(str(folder), summary, summary.get("last_evaluate" if evaluated else "metrics", {}))
+    return Result(str(folder), summary, summary.get("last_evaluate" if request.evaluate else "metrics", {}))

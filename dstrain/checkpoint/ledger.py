@@ -10,7 +10,7 @@ from typing import Any
 from dstrain.checkpoint.export import WEIGHT_FILES, exported_step
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.saved_config import ENVIRONMENT, INPUTS, SUMMARY
-from dstrain.checkpoint.shelf import Shelf
+from dstrain.checkpoint.store import CheckpointStore
 from dstrain.errors import UserError, name_some
 
 LEDGER = "configs/dstrain_files.json"
@@ -77,7 +77,7 @@ def _in_the_way(folder: Location, pattern: str) -> Iterator[Location]:
 def _unlisted_files_of_run(folder: Location) -> set[str]:
     """For a run without a ledger: one of an earlier version, or one whose ledger was removed. Until its training has
     finished, a run has only its summary and weights beside its subfolders."""
-    trained = bool(Shelf(folder).steps())
+    trained = bool(CheckpointStore(folder).steps())
     if not (trained or "dstrain" in _read_json(folder / ENVIRONMENT) or "preprocessing" in _read_json(folder / INPUTS)):
         return set()
     finished = exported_step(folder / "model.safetensors") is not None

@@ -12,7 +12,7 @@ from dstrain.checkpoint.heads import Shapes
 from dstrain.checkpoint.manifest import DamagedError
 from dstrain.checkpoint.weights import Weights
 from dstrain.errors import UserError, name_some
-from dstrain.ops.tensors import named_tensors, put_values
+from dstrain.tensors import named_tensors, put_values
 
 LEAST_SHARE = 0.25
 _COMPARED_VALUES = 2**16

@@ -12,10 +12,10 @@ import torch
 
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.manifest import MANIFEST, Manifest, Piece, Shard, TensorInfo, checksum
-from dstrain.checkpoint.shelf import Shelf
+from dstrain.checkpoint.store import CheckpointStore
 from dstrain.checkpoint.tensor_file import Entry, as_bytes, dtype_code, header, in_file_order
+from dstrain.distributed import ranks
 from dstrain.errors import RunError
-from dstrain.ops import ranks
 
 BLOCK_BYTES = 256 * 2**20
 # A reader that needs part of a piece reads all of it, for the checksum.
@@ -54,8 +54,10 @@ class _Save:
 
 
 class Saver:
-    def __init__(self, shelf: Shelf, buffer_bytes: int, *, pin: bool = False, tick: Callable[[], None]) -> None:
-        self.shelf = shelf
+    def __init__(
+        self, store: CheckpointStore, buffer_bytes: int, *, pin: bool = False, tick: Callable[[], None]
+    ) -> None:
+        self.store = store
         self._tick = tick
         self._pin = pin
         self._block_bytes = max(min(BLOCK_BYTES, buffer_bytes // 2), _SMALLEST_BLOCK)
@@ -79,8 +81,8 @@ class Saver:
         """All ranks call this. The two callbacks run on rank 0, in the background."""
         self.finish()
         # Shards carry a token, so that those of a second save of this step cannot replace the first's.
-        draft, token = ranks.from_first((self.shelf.draft(step).name, uuid.uuid4().hex[:8]))
-        save = _Save(step, self.shelf.root / draft, token)
+        draft, token = ranks.from_first((self.store.draft(step).name, uuid.uuid4().hex[:8]))
+        save = _Save(step, self.store.root / draft, token)
         for block in self._fill_blocks(save, slots):
             self._writer.submit(self._write, save, block)
         self._pending = self._writer.submit(self._commit, save, state, aliases, before_commit, after_commit)
@@ -149,13 +151,13 @@ class Saver:
             tensors = {name: info for _, infos, _ in everyone for name, info in infos.items()}
             shards = {name: shard for _, _, files in everyone for name, shard in files.items()}
             manifest = Manifest(step=save.step, state=state, aliases=aliases, tensors=tensors, shards=shards)
-            if problem := problem or _attempt(before_commit, lambda: self.shelf.commit(save.folder, manifest)):
-                verdict = f"Saving {self.shelf.folder(save.step)} failed ({problem}). Earlier checkpoints are intact."
+            if problem := problem or _attempt(before_commit, lambda: self.store.commit(save.folder, manifest)):
+                verdict = f"Saving {self.store.folder(save.step)} failed ({problem}). Earlier checkpoints are intact."
                 with suppress(Exception):
                     if not (save.folder / MANIFEST).exists():
                         save.folder.remove()
             elif problem := _attempt(after_commit):
-                verdict = f"{self.shelf.folder(save.step)} is saved, but writing the weights failed ({problem})."
+                verdict = f"{self.store.folder(save.step)} is saved, but writing the weights failed ({problem})."
         if verdict := ranks.from_first(verdict, _SAVING):
             raise RunError(verdict)
 

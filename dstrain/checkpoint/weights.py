@@ -14,7 +14,7 @@ from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.manifest import MANIFEST, DamagedError
 from dstrain.checkpoint.pickles import load_pickle
 from dstrain.checkpoint.reader import Checkpoint
-from dstrain.checkpoint.shelf import checkpoints_at
+from dstrain.checkpoint.store import checkpoints_at
 from dstrain.errors import UserError
 
 _WRAPPER_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state", "net")

@@ -1,43 +1,37 @@
 """`dstrain doctor`: check the installation, the devices and the links between ranks."""
 
-import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from dstrain.cli.flags import Parser
 from dstrain.cli.launch import add_launch_flags, become_a_rank
-from dstrain.cli.rank import Work, live
+from dstrain.cli.rank import running, start_job, starting
 from dstrain.errors import RunError
 
 if TYPE_CHECKING:
-    from dstrain.job import Job
+    from dstrain.distributed.watchdog import Job
 
 STALL_SECONDS = 180
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
-    def prepare() -> Work:
+    with starting():
         parser = Parser("doctor", "Check the installation, each GPU, and the links between ranks.", "%(prog)s [flags]")
         parser.add_argument("--output", default="OUTPUT", metavar="DIR", help="the parent of run folders")
         add_launch_flags(parser)
         flags = parser.parse_args(arguments)
         become_a_rank(flags, ["doctor", *arguments], every_gpu=True)
-
-        def work(job: "Job") -> int:
-            examine(flags.output, job)
-            return 0
-
-        return work
-
-    live(prepare)
+        job = start_job()
+    with running(job):
+        check_installation(flags.output, job)
+    job.exit(0)
 
 
-def examine(output: str, job: "Job") -> None:
+def check_installation(output: str, job: "Job") -> None:
     from dstrain.engine.doctor import check_everything
     from dstrain.report.console import LOGGER
 
-    gc.enable()
     job.watch(STALL_SECONDS)
     findings = check_everything(None if "://" in output else Path(output).expanduser().absolute(), job.tick)
     width = max(len(topic) for topic, _ in findings)

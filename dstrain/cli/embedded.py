@@ -12,11 +12,11 @@ import torch
 
 from dstrain.cli.rank import start_job
 from dstrain.config import given
+from dstrain.distributed import ranks
+from dstrain.distributed.failure import SAVE_GRACE_SECONDS, Failure, report_error
+from dstrain.distributed.watchdog import Job
 from dstrain.engine.heap import keep_freed_memory
 from dstrain.errors import StopRequestedError
-from dstrain.job import Job
-from dstrain.job.failure import SAVE_GRACE_SECONDS, Failure, testify
-from dstrain.ops import ranks
 from dstrain.report.console import LOGGER
 
 _OWN_THREADS = ("checkpoint", "dstrain-")
@@ -41,7 +41,7 @@ def embedded_job(factories: dict[str, Callable[..., Any]]) -> Iterator[Job]:
                 raise KeyboardInterrupt(str(stop)) from None
             raise
         except BaseException as error:
-            job.say_last_words(Failure(testify(error).text, grace_seconds=SAVE_GRACE_SECONDS))
+            job.say_last_words(Failure(report_error(error).text, grace_seconds=SAVE_GRACE_SECONDS))
             if ranks.world_size() == 1:  # several ranks may be out of step, and their launcher ends them
                 with suppress(Exception):
                     job.cleanup.close()

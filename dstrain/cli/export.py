@@ -57,7 +57,7 @@ def _write_weights(source: "Location", output: "Location", ema: bool) -> "Locati
     from dstrain.checkpoint.export import export_weights
     from dstrain.checkpoint.manifest import DamagedError
     from dstrain.checkpoint.reader import Checkpoint
-    from dstrain.checkpoint.shelf import checkpoints_at
+    from dstrain.checkpoint.store import checkpoints_at
     from dstrain.report.console import LOGGER, work_bar
 
     if not (folders := checkpoints_at(source)):
@@ -74,9 +74,9 @@ def _write_weights(source: "Location", output: "Location", ema: bool) -> "Locati
 
 def _write_onnx(source: "Location", output: "Location", flags: argparse.Namespace) -> float:
     from dstrain.checkpoint.location import Location
-    from dstrain.checkpoint.shelf import checkpoints_at
-    from dstrain.solver.onnx_export import export_onnx
-    from dstrain.solver.prediction import open_run
+    from dstrain.checkpoint.store import checkpoints_at
+    from dstrain.inference.onnx_export import export_onnx
+    from dstrain.inference.prediction import open_run
 
     find_targets_here()
     run, weights = source, flags.load_path

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from dstrain.cli.flags import Parser, find_targets_here, positive
-from dstrain.cli.request import stands_alone
+from dstrain.cli.request import is_operand
 
 _DEFAULT_COUNT = 3
 
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--count", type=positive, metavar="N", help=f"default: {_DEFAULT_COUNT}, or with --json all")
     parser.add_argument("--split", choices=["train", "val"], help="default: train, if there is one")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each sample")
-    flags, overrides = parser.parse_with_overrides(arguments, stands_alone)
+    flags, overrides = parser.parse_with_overrides(arguments, is_operand)
     if len(given := list(filter(None, [flags.config_file, *flags.operands]))) != 1:
         parser.error("give one config file.")
 

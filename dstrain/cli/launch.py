@@ -12,7 +12,7 @@ from typing import NoReturn
 from urllib.parse import urlsplit
 
 from dstrain.cli.flags import Parser, natural, positive
-from dstrain.config.launchers import DEFAULT_PORT, LOOPBACK, adopt_launcher, local_ranks
+from dstrain.distributed.launchers import DEFAULT_PORT, LOOPBACK, adopt_launcher, local_ranks
 from dstrain.errors import STOP_SIGNALS, UserError
 
 STOPPED = 143
@@ -106,7 +106,7 @@ def _supervise(command: Sequence[str], ranks: range) -> NoReturn:
     from torch.distributed import TCPStore
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-    from dstrain.job.signals import handle_stop_signals
+    from dstrain.distributed.signals import handle_stop_signals
 
     if 0 < (gpus := visible_gpus()) < len(ranks):
         raise UserError(f"--num_gpus is {len(ranks)}, but this machine shows {gpus} GPUs.")

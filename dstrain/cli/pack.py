@@ -15,11 +15,11 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--num_workers", type=positive, help="decoding processes (default: one per core)")
     flags = parser.parse_args(arguments)
 
-    from dstrain.data.folder import ImageFolder
-    from dstrain.data.images import ImageSet
-    from dstrain.data.list_file import ImageList
-    from dstrain.data.pack import pack
-    from dstrain.data.tar import WebDataset
+    from dstrain.data.images.base import ImageSet
+    from dstrain.data.images.folder import ImageFolder
+    from dstrain.data.images.list_file import ImageList
+    from dstrain.data.images.pack import pack
+    from dstrain.data.images.tar import WebDataset
     from dstrain.report.console import LOGGER, start_logging, work_bar
 
     start_logging()

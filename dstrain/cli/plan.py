@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dstrain.cli.flags import Parser, find_targets_here, positive
-from dstrain.cli.request import stands_alone
+from dstrain.cli.request import is_operand
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--gpu_memory", type=size, metavar="SIZE", help="of each GPU, such as 80GiB")
     parser.add_argument("--host_memory", type=size, metavar="SIZE", help="for each GPU (default: twice its own)")
     parser.add_argument("--cpu_ranks", type=positive, default=1, metavar="N", help="on this machine, if it has no GPU")
-    flags, overrides = parser.parse_with_overrides(arguments, stands_alone)
+    flags, overrides = parser.parse_with_overrides(arguments, is_operand)
     if len(given := list(filter(None, [flags.config_file, *flags.operands]))) != 1:
         parser.error("give one --config_file.")
 

@@ -27,8 +27,8 @@ def main(arguments: Sequence[str]) -> None:
             own.append(word)
     flags = parser.parse_intermixed_args(own)
 
+    from dstrain.inference.prediction import predict
     from dstrain.report.console import start_logging
-    from dstrain.solver.prediction import predict
 
     find_targets_here()
     start_logging(quiet=True)

@@ -5,48 +5,52 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from dstrain.cli.flags import find_targets_here
-from dstrain.config.launchers import rank_variables
 from dstrain.config.secrets import hide_in_text
+from dstrain.distributed.launchers import rank_variables
 from dstrain.errors import UserError
 
 if TYPE_CHECKING:
-    from dstrain.job import Job
-
-Work = Callable[["Job"], int]
+    from dstrain.distributed.watchdog import Job
 
 
-def live(prepare: Callable[[], Work]) -> NoReturn:
-    """`prepare` reads the arguments, and gives the work that follows once the ranks have met."""
+@contextmanager
+def starting() -> Iterator[None]:
+    """A context for reading the arguments and starting the job. A user's mistake ends the process with status 2."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # Otherwise the loss of a rank is told with C++ stack traces, and profiling with chatter.
+    # Otherwise torch prints C++ stack traces when a rank is lost, and status lines when it profiles.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     gc.disable()  # until the imports are done, which make millions of objects and no garbage
     try:
-        work = prepare()
-        job = start_job()
+        yield
     except UserError as error:
         if _first_on_this_machine():
             print(f"error: {hide_in_text(str(error))}", file=sys.stderr, flush=True)
         else:
             time.sleep(5)  # the launcher ends all ranks when the first exits, perhaps before the message is out
         os._exit(2)
+    gc.freeze()
+    gc.enable()
+
+
+@contextmanager
+def running(job: "Job") -> Iterator[None]:
+    """A context for the job's work. Any error is reported once, and ends all ranks."""
     try:
-        status = work(job)
+        yield
     except BaseException as error:
         job.fail(error)
-    job.exit(status)
 
 
 def start_job(*, owns_process: bool = True) -> "Job":
+    from dstrain.distributed.watchdog import Job
     from dstrain.engine.heap import keep_freed_memory
     from dstrain.engine.start import start_ranks
-    from dstrain.job import Job
     from dstrain.report.console import start_logging
 
     find_targets_here()

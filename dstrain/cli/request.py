@@ -1,8 +1,9 @@
-"""From the arguments of `dstrain train` to settled flags and a checked config, without importing torch."""
+"""From the arguments of `dstrain train` to a request and a checked config. Nothing here imports torch."""
 
 import argparse
 import os
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,14 +11,14 @@ from urllib.parse import unquote, urlsplit
 
 from dstrain.cli.flags import Parser, positive
 from dstrain.cli.launch import add_launch_flags
-from dstrain.cli.spellings import translate
+from dstrain.compat.flags import translate
 from dstrain.config.bundled import find_recipe, recipes
 from dstrain.errors import UserError, needing_extra, suggest
+from dstrain.solver.request import Request
 
 if TYPE_CHECKING:
     from dstrain.config.schema import Config
 
-TRACKERS = ("wandb", "mlflow")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".py")
 _WEIGHTS_SUFFIXES = (".pth", ".pt", ".pkl", ".bin", ".ckpt", ".safetensors")
 
@@ -49,7 +50,7 @@ def parser() -> Parser:
     add("--mlflow", action="store_true", help="log to MLflow")
     add("--profile", action="store_true", help="trace a few updates and show where their time goes")
     add("--debug", action="store_true", help="a 20-update trial without workers, in a new debug folder")
-    # spellings.py describes these.
+    # dstrain/compat/flags.py describes these.
     for flag in ("--model_type", "--model_dir", "--work_dir", "--resume_from"):
         add(flag, help=argparse.SUPPRESS)
     for flag in ("--only_weights", "--nocudnn", "--test_gpu"):
@@ -59,107 +60,118 @@ def parser() -> Parser:
 
 
 def read_flags(arguments: Sequence[str]) -> tuple[argparse.Namespace, Overrides]:
+    """The flags in dstrain's own spelling. `notes` on them has a line for each flag that is not needed."""
     reader = parser()
     words, notes = translate(arguments, reader.flag_names)
-    flags, overrides = reader.parse_with_overrides(words, stands_alone)
-    flags.notes = notes
-    _settle_config(flags)
-    _settle_folder(flags)
-    if flags.timestamp and (flags.auto_resume or flags.resume_name):
+    flags, overrides = reader.parse_with_overrides(words, is_operand)
+    if weights := [word for word in flags.operands if word.lower().endswith(_WEIGHTS_SUFFIXES)]:
+        raise UserError(f"to start from {weights[0]}, give it as --load_path. --auto_resume takes no path.")
+    if len(given := list(filter(None, [flags.config_file, *flags.operands]))) > 1:
+        raise UserError(f"{given[0]} and {given[1]} both stand where the config does. `base:` combines several files.")
+    flags.config_file, flags.notes = given[0] if given else None, notes
+    return flags, overrides
+
+
+def request_from(flags: argparse.Namespace) -> Request:
+    return complete(Request(**{field.name: getattr(flags, field.name) for field in fields(Request)}))
+
+
+def complete(request: Request) -> Request:
+    """Checks a request, and fills in its config file and output folder where other fields imply them."""
+    request = _with_folder(_with_config_file(request))
+    if request.timestamp and (request.auto_resume or request.resume_name):
         raise UserError("--timestamp makes a new folder each time, so there is never a run to resume in it.")
-    if flags.resume_name and flags.name not in (None, flags.resume_name):
+    if request.resume_name and request.name not in (None, request.resume_name):
         raise UserError("--resume_name and --name give different runs. To branch off from one, use --load_path.")
-    for tracker in TRACKERS:
-        if getattr(flags, tracker) and not find_spec(tracker):
+    for tracker in request.trackers:
+        if not find_spec(tracker):
             with needing_extra(tracker):
                 raise ModuleNotFoundError(name=tracker)
-    flags.evaluate |= flags.phase == "eval"
-    return flags, overrides + _overrides_from(flags)
+    return replace(request, output=request.output or "OUTPUT", evaluate=request.evaluate or request.phase == "eval")
 
 
-def read_config(flags: argparse.Namespace, overrides: Overrides) -> "Config":
+def read_config(request: Request, overrides: Overrides, tree: dict[str, Any] | None = None) -> tuple[Request, "Config"]:
+    """The config, and the request with its default name, which is the config's. `tree` takes the place of a file."""
+    from dstrain.compat.omnet_params import from_omnet_params, is_omnet_params
     from dstrain.config.files import locate
-    from dstrain.config.loading import finish_config, read_tree
-    from dstrain.config.omnet_params import from_omnet_params, is_omnet_params
+    from dstrain.config.loading import finish_config, read_tree, with_bases
 
-    if flags.resume_name:
+    if tree is not None:
+        tree, origin, name = with_bases(tree), "the config", "run"
+    elif name := request.resume_name or "":
         from dstrain.checkpoint.location import Location
         from dstrain.checkpoint.saved_config import CONFIG, saved_settings
 
-        run = Location.parse(flags.output) / flags.resume_name
+        run = Location.parse(str(request.output)) / name
         tree, origin = saved_settings(run), str(run / CONFIG)
-    elif flags.config_file:
-        tree = read_tree(origin := locate(flags.config_file))
-        flags.name = flags.name or Path(unquote(urlsplit(origin).path) if "://" in origin else origin).stem or "run"
+    elif request.config_file:
+        tree = read_tree(origin := locate(request.config_file))
+        name = Path(unquote(urlsplit(origin).path) if "://" in origin else origin).stem or "run"
     else:
         raise UserError("give --config_file, or --resume_name to continue a run. To try it out: dstrain train demo")
     if is_omnet_params(tree):
         tree, translated = from_omnet_params(tree, origin)
         overrides = translated + overrides
-    return finish_config(tree, overrides, origin, trusted=flags.trust_config)
+    config = finish_config(tree, overrides + _implied_overrides(request), origin, trusted=request.trust_config)
+    return replace(request, name=request.name or name), config
 
 
-def stands_alone(word: str) -> bool:
+def is_operand(word: str) -> bool:
     """Whether a word is a file, a URL or a recipe, and so no key of an override."""
     if "/" in word.partition("=")[0]:
         return True
     return "=" not in word and (word.lower().endswith(_CONFIG_SUFFIXES + _WEIGHTS_SUFFIXES) or bool(find_recipe(word)))
 
 
-def _settle_config(flags: argparse.Namespace) -> None:
-    if weights := [word for word in flags.operands if word.lower().endswith(_WEIGHTS_SUFFIXES)]:
-        raise UserError(f"to start from {weights[0]}, give it as --load_path. --auto_resume takes no path.")
-    in_folder = os.path.join(flags.model_dir, "params.json") if flags.model_dir else None
-    if len(given := list(filter(None, [flags.config_file, *flags.operands]))) > 1:
-        raise UserError(f"{given[0]} and {given[1]} both stand where the config does. `base:` combines several files.")
-    flags.config_file = given[0] if given else in_folder
-    if flags.model_type:
-        if not (recipe := find_recipe(name := flags.model_type.lower())):
+def _with_config_file(request: Request) -> Request:
+    if request.model_type:
+        if not (recipe := find_recipe(name := request.model_type.lower())):
             hint = suggest(name, recipes()) or "`dstrain recipes` lists them."
-            raise UserError(f"--model_type: there is no recipe '{flags.model_type}'. {hint}")
-        flags.config_file = str(recipe)
+            raise UserError(f"--model_type: there is no recipe '{request.model_type}'. {hint}")
+        return replace(request, config_file=str(recipe))
+    if request.model_dir and not request.config_file:
+        return replace(request, config_file=os.path.join(request.model_dir, "params.json"))
+    return request
 
 
-def _settle_folder(flags: argparse.Namespace) -> None:
-    if folder := flags.work_dir or flags.model_dir:
-        if flags.output or flags.name:
+def _with_folder(request: Request) -> Request:
+    if folder := request.work_dir or request.model_dir:
+        if request.output or request.name:
             raise UserError("--work_dir and --model_dir name the run's folder, so leave --output and --name out.")
         whole = folder.rstrip("/") if "://" in folder else os.path.abspath(os.path.expanduser(folder))
-        parent, _, flags.name = whole.rpartition("/")
-        flags.output = parent or "/"
-    if flags.only_weights:
-        if not flags.resume_from:
+        parent, _, name = whole.rpartition("/")
+        request = replace(request, output=parent or "/", name=name)
+    if request.only_weights:
+        if not request.resume_from:
             raise UserError("--only_weights needs --restore_file. --load_path PATH does the work of both.")
-        flags.load_path = flags.resume_from
-    elif flags.resume_from:
-        _resume_in_place(flags)
-    flags.output = flags.output or "OUTPUT"
+        return replace(request, load_path=request.resume_from)
+    return _resuming_in_place(request, request.resume_from) if request.resume_from else request
 
 
-def _resume_in_place(flags: argparse.Namespace) -> None:
+def _resuming_in_place(request: Request, checkpoint: str) -> Request:
     from dstrain.checkpoint.location import Location
-    from dstrain.checkpoint.shelf import Shelf, checkpoints_at
+    from dstrain.checkpoint.store import CheckpointStore, checkpoints_at
 
-    path, otherwise = Location.parse(flags.resume_from), "--load_path starts a new run from its weights"
+    path, otherwise = Location.parse(checkpoint), "--load_path starts a new run from its weights"
     if not (found := checkpoints_at(path)):
         problem = f"is no checkpoint of dstrain's. {otherwise}" if path.exists() else "does not exist"
         raise UserError(f"{path} {problem}.")
     run = found[0].parent.parent
-    if found[0].name != next((Shelf(run).folder(step).name for step in Shelf(run).steps()), None):
+    if found[0].name != next((CheckpointStore(run).folder(step).name for step in CheckpointStore(run).steps()), None):
         raise UserError(f"a run continues from its newest checkpoint, which {path} is not. {otherwise}.")
-    asked = Location.parse(flags.output or str(run.parent)) / (flags.name or run.name)
+    asked = Location.parse(request.output or str(run.parent)) / (request.name or run.name)
     if asked.path != run.path:
         raise UserError(f"a run continues in its own folder, {run}, and not in {asked}. {otherwise}.")
-    flags.output, flags.name, flags.auto_resume = str(run.parent), run.name, True
-    flags.resume_name = None if flags.config_file else run.name
+    saved_config = None if request.config_file else run.name
+    return replace(request, output=str(run.parent), name=run.name, auto_resume=True, resume_name=saved_config)
 
 
-def _overrides_from(flags: argparse.Namespace) -> Overrides:
-    overrides: Overrides = [] if flags.seed is None else [("seed", flags.seed)]
-    if flags.load_path and not flags.evaluate:
-        overrides.append(("load_path", flags.load_path))
-    if flags.sync_bn:
+def _implied_overrides(request: Request) -> Overrides:
+    overrides: Overrides = [] if request.seed is None else [("seed", request.seed)]
+    if request.load_path and not request.evaluate:
+        overrides.append(("load_path", request.load_path))
+    if request.sync_bn:
         overrides.append(("solver.sync_bn", True))
-    if flags.debug:
+    if request.debug:
         overrides += [("solver.max_iterations", 20), ("dataloader.num_workers", 0)]
     return overrides

@@ -53,7 +53,15 @@ Bounds = Annotated[tuple[_Number, _Number], AfterValidator(_rising)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    def changed(self, values: dict[str, Any]) -> Self:
+        """A copy with other values at these dotted keys. They are not checked."""
+        copy = self
+        for key, value in values.items():
+            name, _, rest = key.partition(".")
+            copy = copy.model_copy(update={name: getattr(copy, name).changed({rest: value}) if rest else value})
+        return copy
 
 
 class Component(Section):
@@ -128,6 +136,13 @@ class Ema(Section):
     """The share of the average that each update keeps."""
 
 
+class EarlyStopping(Section):
+    patience: Count = 3
+    """The run stops after this many evaluations in a row without a better `best_metric`."""
+    min_delta: NonNegative = 0
+    """How much better it must be to count."""
+
+
 class Solver(Optimization):
     max_epochs: Count | None = None
     """The run's length. Give this or `max_iterations`."""
@@ -163,6 +178,8 @@ class Solver(Optimization):
     """What `best.safetensors` is chosen by, if not the task's own choice. With `ema_top1`, it holds the average."""
     best_mode: Literal["min", "max"] | None = None
     """Whether the lowest or the highest `best_metric` is the best. Needed only if the task does not know."""
+    early_stopping: EarlyStopping | None = None
+    """Ends the run once the evaluations no longer improve."""
     preview_iterations: Count = 1000
     """The interval of the pictures in `images/`."""
     save_iterations: Count | None = None
@@ -220,6 +237,8 @@ class Config(Section):
     """The data and its batches."""
     solver: Solver = Solver()
     """The run's length, optimizer, precision, evaluation and checkpoints."""
+    callbacks: list[Component] = []
+    """Your own subclasses of `dstrain.Callback`, each as an import path with params."""
     load_path: str | None = None
     """The weights that training starts from."""
     fresh_weights: Patterns = []

@@ -17,7 +17,7 @@ from dstrain.errors import UserError, suggest
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Target:
     """A target whose params have been checked, ready to be called."""
 
     key: str
@@ -40,10 +40,10 @@ class Recipe:
             raise UserError(f"{self.key}: {error}") from None
 
 
-def resolve(key: str, component: Component, built_ins: Mapping[str, str], positional: int = 0) -> Recipe:
+def resolve(key: str, component: Component, built_ins: Mapping[str, str], positional: int = 0) -> Target:
     """Find a component's target and check its params. The first `positional` arguments are not the user's."""
     factory = _find(key, component.target, built_ins)
-    return Recipe(key, factory, check_params(key, factory, component.params, positional))
+    return Target(key, factory, check_params(key, factory, component.params, positional))
 
 
 def check_params(key: str, factory: Callable[..., Any], params: dict[str, Any], positional: int = 0) -> dict[str, Any]:

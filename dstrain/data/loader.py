@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from dstrain.data.order import Sampler
 from dstrain.data.reading import Job, Reader, source_of
+from dstrain.data.sampler import Sampler
 from dstrain.data.source import Source
 from dstrain.data.transfer import HostBatch, bytes_in, concrete
 from dstrain.errors import UserError
@@ -26,14 +26,14 @@ MakeReader = Callable[[Source, int, int, torch.device, int], Reader]
 
 @dataclass(frozen=True)
 class BatchLayout:
-    rank: int
-    world_size: int
+    data_rank: int
+    data_size: int
     global_batch_size: int
     micro_batch_size: int
 
     @property
     def accumulation(self) -> int:
-        return self.global_batch_size // (self.world_size * self.micro_batch_size)
+        return self.global_batch_size // (self.data_size * self.micro_batch_size)
 
 
 @dataclass(frozen=True)
@@ -168,8 +168,8 @@ class TrainLoader(_Loader):
     def _jobs(self, update: int, order: np.ndarray | None) -> Iterator[Job]:
         layout = self._layout
         epoch, step = divmod(update, self.steps_per_epoch)
-        share = layout.global_batch_size // layout.world_size
-        first = step * layout.global_batch_size + layout.rank * share
+        share = layout.global_batch_size // layout.data_size
+        first = step * layout.global_batch_size + layout.data_rank * share
         side = self._image_size(update) if self._image_size else None
         for start in range(first, first + share, layout.micro_batch_size):
             positions = range(start, start + layout.micro_batch_size)
@@ -183,10 +183,10 @@ class EvalLoader(_Loader):
         self,
         dataset: Any,
         *,
-        rank: int,
-        world_size: int,
         batch_size: int,
         device: torch.device,
+        data_rank: int = 0,
+        data_size: int = 1,
         num_workers: int | Literal["auto"],
         local_ranks: int = 1,
         seed: int = 0,
@@ -195,8 +195,8 @@ class EvalLoader(_Loader):
         source = source_of(dataset)
         if len(source) == 0:
             raise UserError("The evaluation set is empty.")
-        mine = range(rank * len(source) // world_size, (rank + 1) * len(source) // world_size)
-        steps = math.ceil(len(source) / (world_size * batch_size))
+        mine = range(data_rank * len(source) // data_size, (data_rank + 1) * len(source) // data_size)
+        steps = math.ceil(len(source) / (data_size * batch_size))
         parts = [mine[step * batch_size : (step + 1) * batch_size] for step in range(steps)]
         self._jobs = [Job("eval", part, part) for part in parts]
         super().__init__(source, seed, device, num_workers, local_ranks, reader)

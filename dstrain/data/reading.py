@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, default_collate
 
-from dstrain.data.images import ImageSet
-from dstrain.data.order import Draws
+from dstrain.data.images.base import ImageSet
+from dstrain.data.sampler import SampleRng
 from dstrain.data.source import Source
 from dstrain.data.transfer import HostBatch
 from dstrain.data.workers import WorkerPool
@@ -35,7 +35,7 @@ class UserSet(Source):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def sample(self, index: int, draws: Draws, side: int | None = None) -> Any:
+    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Any:
         torch.default_generator.manual_seed(draws.below(2**63))
         np.random.seed(draws.below(2**32))
         random.seed(draws.below(2**63))
@@ -67,7 +67,7 @@ def cause_of(error: Exception) -> str:
     return f"{cause} (at {own[-1].filename}:{own[-1].lineno})" if own else cause
 
 
-def read_batch(source: Source, picks: Sequence[tuple[int, Draws]], *, replace: bool, side: int | None) -> HostBatch:
+def read_batch(source: Source, picks: Sequence[tuple[int, SampleRng]], *, replace: bool, side: int | None) -> HostBatch:
     """The samples `picks` as one batch. Unreadable ones are named, and replaced or left out.
 
     If no sample is left, the batch holds a filler and does not count.
@@ -81,7 +81,7 @@ def read_batch(source: Source, picks: Sequence[tuple[int, Draws]], *, replace: b
                 unreadable.append(f"{source.name(index)}: {cause_of(error)}")
                 if replace:
                     samples.append(_replacement(source, index, draws, side))
-        batch = source.stack(samples or [_replacement(source, 0, Draws("filler"), side)])
+        batch = source.stack(samples or [_replacement(source, 0, SampleRng("filler"), side)])
     return HostBatch(batch, unreadable, counts=bool(samples))
 
 
@@ -95,7 +95,7 @@ class Job(NamedTuple):
 
 
 def read_job(source: Source, seed: int, job: Job) -> HostBatch:
-    picks = [(index, Draws(seed, job.epoch, at)) for index, at in zip(job.indices, job.positions, strict=True)]
+    picks = [(index, SampleRng(seed, job.epoch, at)) for index, at in zip(job.indices, job.positions, strict=True)]
     return read_batch(source, picks, replace=job.epoch != "eval", side=job.side)
 
 
@@ -127,7 +127,7 @@ def require_enough_readable(split: str, unreadable: int, total: int, share: floa
         )
 
 
-def _replacement(source: Source, index: int, draws: Draws, side: int | None) -> Any:
+def _replacement(source: Source, index: int, draws: SampleRng, side: int | None) -> Any:
     """A readable sample, if possible not `index`."""
     count = len(source)
     others = [(index + 1 + draws.below(count - 1)) % count for _ in range(MAX_REPLACEMENTS)]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dstrain.data.order import Draws
+from dstrain.data.sampler import SampleRng
 
 
 class Source:
@@ -16,7 +16,7 @@ class Source:
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def sample(self, index: int, draws: Draws, side: int | None = None) -> Any:
+    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Any:
         """All that is random about a sample comes from `draws`."""
         raise NotImplementedError
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from dstrain.distributed import ranks
 from dstrain.errors import RunError, UserError, first_line
-from dstrain.ops import ranks
 
 _OUT_OF_MEMORY, _END = -2, -1
 _LONGEST_WAIT_AFTER_FAILURE = 60

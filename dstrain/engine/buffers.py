@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from dstrain.ops import ranks
+from dstrain.distributed import ranks
+from dstrain.distributed.parallel_dims import ParallelDims
 
 
 class Buffers:
     """The buffers of a task's submodules. The task's own, such as a large bank, are left to the task."""
 
-    def __init__(self, task: nn.Module) -> None:
+    def __init__(self, task: nn.Module, dims: ParallelDims) -> None:
         places = {
             f"{prefix}.{name}": (module, name)
             for prefix, module in task.named_modules()
@@ -21,7 +22,7 @@ class Buffers:
             if module is not task and name not in module._non_persistent_buffers_set
         }
         self.names, self._places = list(places), list(places.values())
-        self._good: list[Tensor] = []
+        self._good, self._dims = [buffer.clone() for buffer in self.current()], dims
 
     def current(self) -> list[Tensor]:
         """Looked up each time, because a module may assign a new tensor instead of writing in place."""
@@ -29,22 +30,18 @@ class Buffers:
 
     def synchronise(self) -> None:
         """Average the running statistics. For all other buffers rank 0's values hold, as under DDP."""
-        if ranks.world_size() == 1:
+        if self._dims.data_size == 1:
             return
         statistics: list[Tensor] = []
         others: list[Tensor] = []
         for (module, _), buffer in zip(self._places, self.current(), strict=True):
             averaged = isinstance(module, _NormBase) and module.training and buffer.is_floating_point()
             (statistics if averaged else others).append(buffer)
-        together(statistics, lambda flat: ranks.all_sum(flat).div_(ranks.world_size()))
+        together(statistics, lambda flat: ranks.all_sum(flat).div_(self._dims.data_size))
         together(others, ranks.broadcast)
 
     def remember(self) -> None:
-        current = self.current()
-        if self._good:
-            copy_all(self._good, current)
-        else:
-            self._good = [buffer.clone() for buffer in current]
+        copy_all(self._good, self.current())
 
     def keep_if(self, applied: bool | Tensor) -> None:
         """Remember the buffers, or roll them back after a skipped update. A tensor decides that on its device."""

@@ -18,10 +18,10 @@ import torch
 import torch.distributed as dist
 
 from dstrain import __version__
+from dstrain.distributed import ranks
 from dstrain.engine.precision import DTYPES, best_precision
 from dstrain.engine.start import free_host_memory, this_device
 from dstrain.errors import first_line
-from dstrain.ops import ranks
 
 GIB = 2**30
 LEAST_DISK, LEAST_SHARED_MEMORY = 5 * GIB, GIB

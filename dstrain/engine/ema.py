@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 
 from dstrain.engine.buffers import Buffers, copy_all
-from dstrain.engine.learner import Learner
+from dstrain.engine.part_engine import PartEngine
 from dstrain.errors import EvaluationError, StopRequestedError
 
 
 class Ema:
-    def __init__(self, learner: Learner, buffers: Buffers, decay: float) -> None:
-        self.learner, self.decay = learner, decay
+    def __init__(self, engine: PartEngine, buffers: Buffers, decay: float) -> None:
+        self.engine, self.decay = engine, decay
         self.weights: dict[Tensor, Tensor] = {}
         """The average for each master tensor."""
         self.buffers: list[Tensor] = []
         self._live_buffers = buffers.current
         self.reset()
         # Only during the optimizer's step is a partition sure to be in memory rather than on NVMe.
-        learner.optimizer.register_step_post_hook(self._follow_weights)
+        engine.optimizer.register_step_post_hook(self._follow_weights)
 
     def reset(self) -> None:
-        self.weights = {p.master: p.master.detach().clone() for p in self.learner.partitions.opened(write=False)}
+        self.weights = {p.master: p.master.detach().clone() for p in self.engine.partitions.opened(write=False)}
         self.buffers = [buffer.clone() for buffer in self._live_buffers()]
 
     @torch.no_grad()
@@ -50,7 +50,7 @@ class Ema:
     @torch.no_grad()
     def _follow_weights(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
         masters = [master for group in optimizer.param_groups for master in group["params"]]
-        self._move([(self.weights[master], master) for master in masters], self.learner.applied)
+        self._move([(self.weights[master], master) for master in masters], self.engine.applied)
 
     def _move(self, pairs: list[tuple[Tensor, Tensor]], applied: bool | Tensor) -> None:
         """A skipped update moves the average by nothing, so the host need not know of it."""
@@ -64,7 +64,7 @@ class Ema:
     @torch.no_grad()
     def _swap(self) -> None:
         def pairs() -> Iterator[tuple[Tensor, Tensor]]:
-            yield from ((self.weights[p.master], p.master) for p in self.learner.partitions.opened(write=True))
+            yield from ((self.weights[p.master], p.master) for p in self.engine.partitions.opened(write=True))
             yield from zip(self.buffers, self._live_buffers(), strict=True)
 
         for average, live in pairs():

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from dstrain.engine.blocks import repeated_blocks
+from dstrain.models.blocks import repeated_blocks
 
 _LARGEST_BUCKET = 50_000_000
 _SMALLEST_BUCKET = 1_000_000

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from dstrain.distributed import ranks
 from dstrain.engine.partitions import Names, whole_shape
 from dstrain.errors import UserError
-from dstrain.ops import ranks
 
 
 class GradientOrder:

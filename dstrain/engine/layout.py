@@ -3,7 +3,7 @@
 import copy
 import logging
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ from torch import nn
 
 from dstrain.config.loading import read_deepspeed_json
 from dstrain.config.schema import Config, Solver
+from dstrain.distributed.parallel_dims import ParallelDims
 from dstrain.engine.footprint import Elements, with_sizes
 from dstrain.engine.precision import LossScale, Precision, best_precision, require_hardware
 from dstrain.engine.user_json import UserJson, given
 from dstrain.engine.zero_config import SET_HERE, check_keys, passed_on, requested_stage, zero_section
 from dstrain.errors import UserError
-from dstrain.ops import ranks
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ class Layout:
     precision: Precision
     user_json: UserJson
     zero: dict[str, Any]
+    dims: ParallelDims = field(default_factory=ParallelDims)
     weights: str = "auto"
     """`solver.weights`. With `auto`, the plan settles `precision.half_weights`."""
     _swap_folder: tempfile.TemporaryDirectory[str] | None = None
@@ -38,7 +39,7 @@ class Layout:
 
     def __str__(self) -> str:
         offloads = [f"{key} to {self.zero[key]['device']}" for key in self.zero if key.startswith("offload_")]
-        count = f"{ranks.world_size()} {self.device.type.upper()} rank{'s' * (ranks.world_size() > 1)}"
+        count = f"{self.dims.data_size} {self.device.type.upper()} rank{'s' * (self.dims.data_size > 1)}"
         return ", ".join([count, f"ZeRO-{self.stage}", *offloads, str(self.precision)])
 
     @property
@@ -55,9 +56,6 @@ class Layout:
     def with_half_weights(self, half: bool) -> "Layout":
         return replace(self, precision=replace(self.precision, half_weights=half))
 
-    def become(self, other: "Layout") -> None:
-        self.user_json, self.zero, self.precision = other.user_json, other.zero, other.precision
-
     def loss_scale(self) -> LossScale:
         if self.precision.name != "fp16":
             return LossScale()
@@ -70,8 +68,8 @@ class Layout:
 
     def deepspeed_json(self, module: nn.Module, micro_batch: int, accumulation: int, clip: float) -> dict[str, Any]:
         content = passed_on(self.user_json)
-        batches = [micro_batch * accumulation * ranks.world_size(), micro_batch, accumulation]
-        # Stage 0 is clipped by the learner. Left out, the key would mean clipping at 1.
+        batches = [micro_batch * accumulation * self.dims.data_size, micro_batch, accumulation]
+        # Stage 0 is clipped by its engine. Left out, the key would mean clipping at 1.
         content |= dict(zip(SET_HERE, [*batches, clip if self.stage else 0.0], strict=True))
         content |= {
             "zero_optimization": self._sized_zero(module),
@@ -82,7 +80,7 @@ class Layout:
             "timers": {"throughput": {"enabled": False}},
         }
         data_types = content.pop("data_types", {})
-        if self.precision.half_weights and self.stage:  # on stage 0 the learner keeps the masters
+        if self.precision.half_weights and self.stage:  # on stage 0 dstrain keeps the masters
             content[self.precision.name] = {"enabled": True} | {"fp16": {"loss_scale": 1}}.get(self.precision.name, {})
             content["data_types"] = {"grad_accum_dtype": "fp32"} | data_types
             if content["data_types"]["grad_accum_dtype"] == "fp32":
@@ -95,7 +93,7 @@ class Layout:
 
     def _sized_zero(self, module: nn.Module) -> dict[str, Any]:
         sizes = [parameter.numel() for parameter in module.parameters()]
-        zero = with_sizes(copy.deepcopy(self.zero), Elements.of(module), ranks.world_size())
+        zero = with_sizes(copy.deepcopy(self.zero), Elements.of(module), self.dims.data_size)
         for key, section in zero.items():
             if key.startswith("offload_") and section["device"] == "nvme":
                 section["nvme_path"] = tempfile.mkdtemp(dir=self._swap_space(section.get("nvme_path")))
@@ -120,32 +118,37 @@ class Layout:
         return self._swap_folder.name
 
 
-def choose_layout(config: Config, device: torch.device, imagined_gpus: int | None = None) -> Layout:
-    """Read `config.deepspeed`, and write into `config` the settings that only the JSON gives. `auto` is stage 0 until
-    the plan is made."""
+def resolve_layout(
+    config: Config, device: torch.device, dims: ParallelDims, *, amp: bool = False, imagined: bool = False
+) -> tuple[Config, Layout]:
+    """Returns the final config, which also has the settings that only its DeepSpeed JSON gives, and its layout.
+
+    `deepspeed: auto` is stage 0 until the plan is made. `amp` is the flag `--amp`. With `imagined`, the layout is for
+    GPUs that are not here.
+    """
+    best = "bf16" if imagined else best_precision(device)
+    if amp and config.solver.precision in ("auto", "fp32"):
+        config = config.changed({"solver.precision": "fp16" if best == "fp16" else "bf16"})
     if isinstance(source := "zero0" if config.deepspeed == "auto" else config.deepspeed, str):
         user_json = UserJson(read_deepspeed_json(source), source)
         if Path(source).is_file() and config.deepspeed != "auto":
-            config.deepspeed = user_json.content  # the saved config must stand alone
+            config = config.changed({"deepspeed": user_json.content})  # the saved config must stand alone
     else:
         user_json = UserJson(source, "the deepspeed section")
     check_keys(user_json)
-    fp8 = config.solver.precision == "fp8"
-    if fp8:
-        config.solver.precision = "bf16"  # which is what a JSON calls it
-    user_json.merge_into(config, imagined_gpus or ranks.world_size())
-    precision, weights = _precision(config.solver, user_json, "bf16" if imagined_gpus else best_precision(device), fp8)
-    if fp8:
-        config.solver.precision = "fp8"
-    if not imagined_gpus:
+    config = user_json.merged_into(config, dims.data_size)
+    precision, weights = _precision(config.solver, user_json, best)
+    if not imagined:
         require_hardware(precision, device)
-    return Layout(device, precision, user_json, zero_section(user_json, requested_stage(user_json)), weights)
+    zero = zero_section(user_json, requested_stage(user_json))
+    return config, Layout(device, precision, user_json, zero, dims, weights)
 
 
-def _precision(solver: Solver, user_json: UserJson, best: str, fp8: bool) -> tuple[Precision, str]:
+def _precision(solver: Solver, user_json: UserJson, best: str) -> tuple[Precision, str]:
     """Also returns `solver.weights`, with what the JSON says in place of `auto`."""
     chosen, weights = solver.precision != "auto", solver.weights
-    name = solver.precision if chosen else "bf16" if (best, weights) == ("fp32", "half") else best
+    fp8 = solver.precision == "fp8"
+    name = "bf16" if fp8 else solver.precision if chosen else "bf16" if (best, weights) == ("fp32", "half") else best
     if user_json.wants_half_weights(name, chosen):
         if weights == "fp32":
             raise UserError(f"{name}.enabled in {user_json.origin} asks for half weights, but solver.weights is fp32.")

@@ -1,4 +1,4 @@
-"""Refuses parameters that the engines would train differently from a plain loop."""
+"""Decides which parameters are trained, and refuses any that would learn differently than in a plain loop."""
 
 from collections import defaultdict
 from itertools import pairwise
@@ -7,12 +7,35 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from dstrain.config.schema import Solver
 from dstrain.engine.sharded_build import is_hollow
 from dstrain.engine.weight_writes import storage_of
-from dstrain.errors import UserError
+from dstrain.errors import UserError, name_some, suggest
+from dstrain.optim.groups import freeze
+from dstrain.optim.optimizers import parts_of
+from dstrain.tasks.base import Task, outside_parts
 
 
-def require_plain_parameters(task: nn.Module) -> None:
+def freeze_parts(task: Task, solver: Solver) -> list[nn.Module]:
+    """Applies the `freeze` patterns. Returns the modules that stay in evaluation mode: frozen norm layers, and frozen
+    modules that the task or the model has put into that mode, such as a teacher."""
+    _require_plain_parameters(task)
+    modules, parts = task.parts(), parts_of(solver)
+    for name in modules.keys() ^ parts.keys():
+        problem = "is required by this task." if name in modules else f"unknown key. {suggest(name, modules)}"
+        raise UserError(f"solver.parts.{name}: {problem}")
+    norms = [
+        n for name, part in parts.items() for n in freeze(f"{part.key}.freeze", modules[name], part.settings.freeze)
+    ]
+    if strays := [name for name, parameter in outside_parts(task).items() if parameter.requires_grad]:
+        raise UserError(f"task: no optimizer trains {name_some(strays)}. Freeze them, or list them in parts().")
+    set_apart = [
+        child for parent in task.modules() if parent.training for child in parent.children() if not child.training
+    ]
+    return norms + [module for module in set_apart if not any(p.requires_grad for p in module.parameters())]
+
+
+def _require_plain_parameters(task: nn.Module) -> None:
     """Each must be a dense tensor of real numbers, with a shape and with memory of its own."""
     spans = defaultdict(list)
     for name, parameter in task.named_parameters():

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from dstrain.ops import ranks
-from dstrain.ops.gather import gather
+from dstrain.distributed import ranks
+from dstrain.distributed.gather import gather
 
 Names = dict[torch.nn.Parameter, str]
 

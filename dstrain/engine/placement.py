@@ -6,12 +6,12 @@ import deepspeed
 import torch
 from torch import Tensor, nn
 
+from dstrain.distributed.parallel_dims import ParallelDims
 from dstrain.engine.heap import return_freed_memory
 from dstrain.engine.layout import Layout
 from dstrain.engine.partitions import Names, Replicated
 from dstrain.engine.sharded_build import fill
 from dstrain.errors import UserError
-from dstrain.ops import ranks
 
 FirstValues = dict[nn.Parameter, tuple[int, Tensor]]
 """Some of each parameter's elements, with the place of the first."""
@@ -38,7 +38,9 @@ def place_part(module: nn.Module, layout: Layout, deepspeed_json: dict[str, Any]
             raise UserError(f"{name} has no elements, which ZeRO-3 cannot gather. Leave it out, or use a lower stage.")
         if dtype != torch.float32 and parameter.requires_grad and not parameter.is_meta:
             fill(parameter)
-            first_values[parameter] = _own_share(parameter) if layout.stage == 3 else (0, parameter.data.flatten())
+            first_values[parameter] = (
+                _own_share(parameter, layout.dims) if layout.stage == 3 else (0, parameter.data.flatten())
+            )
         place(parameter, layout.device, dtype)
         moved += parameter.nbytes
         if layout.stage == 3 and first is None:
@@ -64,6 +66,6 @@ def refine_masters(partitions: Replicated, first_values: FirstValues, names: Nam
                 rounded.copy_(exact.where(exact.to(dtype) == rounded, rounded))
 
 
-def _own_share(parameter: nn.Parameter) -> tuple[int, Tensor]:
-    length = -(-parameter.numel() // ranks.world_size())
-    return (start := ranks.rank() * length), parameter.data.flatten()[start : start + length].clone()
+def _own_share(parameter: nn.Parameter, dims: ParallelDims) -> tuple[int, Tensor]:
+    length = -(-parameter.numel() // dims.data_size)
+    return (start := dims.data_rank * length), parameter.data.flatten()[start : start + length].clone()

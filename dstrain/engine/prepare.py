@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dstrain.engine.activations import Recomputation
-from dstrain.engine.blocks import repeated_blocks, split_into_regions
 from dstrain.engine.compiling import Compiler
 from dstrain.engine.fp8 import use_fp8
 from dstrain.engine.gathering import make_unit
 from dstrain.engine.layout import Layout
 from dstrain.engine.recompute import recomputed
-from dstrain.ops import accelerate, ranks
-from dstrain.ops.batch_norm import adapt_batch_norms
+from dstrain.kernels.batch_norm import adapt_batch_norms
+from dstrain.models.blocks import repeated_blocks, split_into_regions
+from dstrain.ops import accelerate
 from dstrain.tasks import Task
 
 Compilation = Literal["none", "blocks", "cuda graph"]
@@ -37,6 +37,8 @@ class Preparation:
     """The weights that the model changes itself."""
     differentiates: bool = False
     """Whether the loss calls `autograd.grad`, which a compiled graph does not allow."""
+    never_training: list[nn.Module] = field(default_factory=list)
+    """The modules that stay in evaluation mode, such as a teacher or a frozen BatchNorm."""
 
 
 def prepare_model(task: Task, layout: Layout, settings: Preparation) -> Compiler | None:
@@ -80,7 +82,7 @@ def prepare_model(task: Task, layout: Layout, settings: Preparation) -> Compiler
 def swap_layers(task: Task, layout: Layout, *, sync_bn: bool) -> None:
     """The step that changes what a pass stores, which the plan's trial pass therefore takes too."""
     accelerate(task)
-    adapt_batch_norms(task, synchronise=sync_bn, half_weights=layout.precision.half_weights)
+    adapt_batch_norms(task, layout.dims.data_size, synchronise=sync_bn, half_weights=layout.precision.half_weights)
     # Rounded inputs lose something, so `auto` leaves them alone, and keeps fp32 weights for a model that needs them.
     if layout.weights == "half":
         task.model.register_forward_pre_hook(partial(_cast_inputs, layout.precision.dtype))
@@ -88,7 +90,7 @@ def swap_layers(task: Task, layout: Layout, *, sync_bn: bool) -> None:
 
 def _has_unaligned_weights(task: Task, layout: Layout) -> bool:
     """With nothing to gather, the weights stay end to end in one buffer."""
-    in_one_buffer = layout.stage == 3 and ranks.world_size() == 1 and "offload_param" not in layout.zero
+    in_one_buffer = layout.stage == 3 and layout.dims.data_size == 1 and "offload_param" not in layout.zero
     odd = any(getattr(weight, "ds_numel", weight.numel()) % 8 for weight in task.parameters())
     return layout.device.type == "cuda" and in_one_buffer and odd
 

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dstrain.distributed import ranks
 from dstrain.engine.buffers import together
-from dstrain.engine.learner import Groups, Learner, MakeOptimizer
+from dstrain.engine.part_engine import Groups, MakeOptimizer, PartEngine
 from dstrain.engine.partitions import Replicated
-from dstrain.ops import ranks
 
 _BUCKET_ELEMENTS = 2**24
 
 
-class ReplicatedLearner(Learner):
+class ReplicatedEngine(PartEngine):
     def whole_master(self, parameter: nn.Parameter) -> Tensor:
         return self._masters[parameter].detach()
 
@@ -64,8 +64,9 @@ class ReplicatedLearner(Learner):
             if master.grad is None:
                 master.grad = torch.zeros_like(master)
             gradients.append(master.grad)
-        for bucket in _buckets(gradients) if ranks.world_size() > 1 else []:
-            together(bucket, lambda flat: ranks.all_sum(flat.div_(ranks.world_size())))
+        count = self.layout.dims.data_size
+        for bucket in _buckets(gradients) if count > 1 else []:
+            together(bucket, lambda flat: ranks.all_sum(flat.div_(count)))
         return gradients
 
 

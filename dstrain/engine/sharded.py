@@ -6,12 +6,13 @@ from torch import Tensor, nn
 
 from dstrain.engine.gathering import gather_with_their_blocks
 from dstrain.engine.gradient_order import GradientOrder
-from dstrain.engine.learner import Groups, Learner, MakeOptimizer
+from dstrain.engine.part_engine import Groups, MakeOptimizer, PartEngine
 from dstrain.engine.partitions import FlatGroups, SplitParameters
 from dstrain.errors import UserError
+from dstrain.optim.trust_ratio import TrustRatioOptimizer
 
 
-class ShardedLearner(Learner):
+class ShardedEngine(PartEngine):
     def whole_master(self, parameter: nn.Parameter) -> Tensor:
         return safe_get_full_fp32_param(parameter).to(self.layout.device)
 
@@ -20,6 +21,10 @@ class ShardedLearner(Learner):
         zero, stage = self._engine.optimizer, self.layout.stage
         self.optimizer = zero.optimizer  # DeepSpeed builds Adagrad anew
         self.partitions = (SplitParameters if stage == 3 else FlatGroups)(zero, self._names)
+        if isinstance(self.optimizer, TrustRatioOptimizer):  # its norms are those of whole tensors
+            self.optimizer.places = {
+                each.master: [part.place for part in each.segments] for each in self.partitions.all
+            }
         self._order = GradientOrder(zero, stage, self.module, self._names) if stage >= 2 else None
         self._hooks += self._order.hooks if self._order else []
         if stage == 3:

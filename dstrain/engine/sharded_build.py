@@ -16,9 +16,9 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from dstrain.distributed import ranks
 from dstrain.engine.partitions import joined
-from dstrain.ops import ranks
-from dstrain.ops.tensors import put_values
+from dstrain.tensors import put_values
 
 _SHARE = "_dstrain_share"
 _FEWEST_ELEMENTS = 1024

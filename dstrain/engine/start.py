@@ -6,17 +6,15 @@ import resource
 import socket
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
 
-from dstrain.config.launchers import adopt_launcher
+from dstrain.distributed import ranks
+from dstrain.distributed.launchers import adopt_launcher
 from dstrain.errors import UserError, first_line
-from dstrain.ops import ranks
 
 
 def start_ranks() -> None:
@@ -104,8 +102,7 @@ def _start_deepspeed() -> None:
     os.environ.setdefault("DS_ACCELERATOR", this_device().type)
     # DeepSpeed builds offload's operators with the ninja that it installed, which an inactive venv hides.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])
-    with _hidden("mlflow"):  # only for DeepSpeed's autotuner, at the cost of a second
-        import deepspeed
+    import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
@@ -121,15 +118,3 @@ def _make_compilable(linear: Any) -> None:
     weights of a block that is being compiled are gathered anyway."""
     linear._get_autocast_device_type = lambda tensor: tensor.device.type
     linear.is_zero_param = lambda weight: not torch.compiler.is_compiling() and hasattr(weight, "ds_id")
-
-
-@contextmanager
-def _hidden(module: str) -> Iterator[None]:
-    """Importing it fails meanwhile, unless it has been imported already."""
-    modules: dict[str, Any] = sys.modules
-    modules.setdefault(module, None)
-    try:
-        yield
-    finally:
-        if modules[module] is None:
-            del modules[module]

@@ -11,25 +11,25 @@ from dstrain.checkpoint.manifest import EMA, OPTIMIZER, WEIGHTS
 from dstrain.checkpoint.saver import Slot
 from dstrain.engine.buffers import Buffers
 from dstrain.engine.ema import Ema
-from dstrain.engine.learner import Learner
+from dstrain.engine.part_engine import PartEngine
 from dstrain.engine.partitions import Partition, whole_shape
 from dstrain.engine.weight_writes import unwatched
-from dstrain.ops.tensors import named_tensors
+from dstrain.tensors import named_tensors
 
 
 class State:
-    def __init__(self, task: nn.Module, learners: dict[str, Learner], buffers: Buffers, ema: Ema | None) -> None:
-        self.task, self.learners, self.buffers, self.ema = task, learners, buffers, ema
+    def __init__(self, task: nn.Module, parts: dict[str, PartEngine], buffers: Buffers, ema: Ema | None) -> None:
+        self.task, self.parts, self.buffers, self.ema = task, parts, buffers, ema
         tensors, self.aliases = named_tensors(task)
         self.shapes = {name: whole_shape(tensor) for name, tensor in tensors.items()}
 
     def whole_weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         """Each parameter in fp32, gathered in turn. A tensor is valid only until the next one is asked for."""
         rounded = {
-            parameter: learner
-            for learner in self.learners.values()
-            if learner.layout.precision.half_weights
-            for parameter in learner.trained
+            parameter: engine
+            for engine in self.parts.values()
+            if engine.layout.precision.half_weights
+            for parameter in engine.trained
         }
         for name, parameter in module.named_parameters():
             if parameter in rounded:
@@ -38,21 +38,21 @@ class State:
                 with GatheredParameters(parameter):
                     yield name, parameter.detach().float()
 
-    def describe_learners(self) -> dict[str, Any]:
+    def describe_optimizers(self) -> dict[str, Any]:
         """What a checkpoint needs besides the slots."""
-        return {name: _describe(learner) for name, learner in self.learners.items()}
+        return {name: _describe(engine) for name, engine in self.parts.items()}
 
     def slots(self) -> Iterator[Slot]:
         """Everything that a checkpoint holds. All ranks must walk it to the end together."""
-        return self._walk(write=False, described=self.describe_learners())
+        return self._walk(write=False, described=self.describe_optimizers())
 
     def restore(self, described: dict[str, Any], fill: Callable[[Slot], None]) -> None:
         with unwatched():
             for slot in self._walk(write=True, described=described):
                 fill(slot)
-        for name, learner in self.learners.items():
-            if learner.loss_scale.window and (saved := described[name]["loss_scale"]):
-                learner.loss_scale.scale, learner.loss_scale.good_updates = saved
+        for name, engine in self.parts.items():
+            if engine.loss_scale.window and (saved := described[name]["loss_scale"]):
+                engine.loss_scale.scale, engine.loss_scale.good_updates = saved
         self.buffers.remember()
 
     def write_weights(self, fill: Callable[[Slot], None]) -> None:
@@ -70,21 +70,21 @@ class State:
     def _walk(self, write: bool, described: dict[str, Any] | None) -> Iterator[Slot]:
         ema = self.ema if described else None
         trained = set()
-        for part, learner in self.learners.items():
-            for partition in learner.partitions.opened(write):
+        for part, engine in self.parts.items():
+            for partition in engine.partitions.opened(write):
                 flats = {WEIGHTS: partition.master}
                 if ema and partition.master in ema.weights:
                     flats[EMA] = ema.weights[partition.master]
                 if described:
                     if write:
-                        _create_optimizer_state(learner, partition, described[part])
-                    state = learner.optimizer.state.get(partition.master, {})
+                        _create_optimizer_state(engine, partition, described[part])
+                    state = engine.optimizer.state.get(partition.master, {})
                     flats |= {f"{OPTIMIZER}{key}/": state[key] for key in described[part]["per_element"]}
                 for prefix, flat in flats.items():
                     for segment in partition.segments:
                         values = flat.detach().view(-1)[segment.place]
                         yield Slot(
-                            prefix + segment.name, segment.shape, segment.start, values, not learner.partitions.sharded
+                            prefix + segment.name, segment.shape, segment.start, values, not engine.partitions.sharded
                         )
                 trained |= {segment.name for segment in partition.segments}
         for name, tensor in named_tensors(self.task)[0].items():
@@ -105,13 +105,13 @@ def _whole(name: str, tensor: Tensor, write: bool) -> Iterator[Slot]:
         tensor.data.copy_(values.view(tensor.shape))
 
 
-def _describe(learner: Learner) -> dict[str, Any]:
+def _describe(engine: PartEngine) -> dict[str, Any]:
     """Every parameter is updated in every step, so one parameter's counters hold for all."""
-    master = max((partition.master for partition in learner.partitions.all), key=lambda master: master.ndim)
-    state = learner.optimizer.state.get(master, {})
+    master = max((partition.master for partition in engine.partitions.all), key=lambda master: master.ndim)
+    state = engine.optimizer.state.get(master, {})
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
     per_element = [key for key, value in tensors.items() if value.ndim == master.ndim and key != "step"]
-    scale = learner.loss_scale
+    scale = engine.loss_scale
     return {
         "per_element": per_element,
         "counters": {key: value.item() for key, value in tensors.items() if key not in per_element},
@@ -120,14 +120,14 @@ def _describe(learner: Learner) -> dict[str, Any]:
     }
 
 
-def _create_optimizer_state(learner: Learner, partition: Partition, described: dict[str, Any]) -> None:
+def _create_optimizer_state(engine: PartEngine, partition: Partition, described: dict[str, Any]) -> None:
     """Tensors that exist are kept, since DeepSpeed's NVMe swapper knows them by identity."""
     master = partition.master
-    state = learner.optimizer.state[master]
+    state = engine.optimizer.state[master]
     for key in described["per_element"]:
         if key not in state:
             state[key] = torch.zeros_like(master)
-    on_device = any(learner.optimizer.defaults.get(option) for option in ("fused", "capturable"))
+    on_device = any(engine.optimizer.defaults.get(option) for option in ("fused", "capturable"))
     for key, count in described["counters"].items():
         state[key] = torch.tensor(count, dtype=torch.float32, device=master.device if on_device else "cpu")
     state.update(described["values"])

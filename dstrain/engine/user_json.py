@@ -11,6 +11,7 @@ from dstrain.config.schema import (
     Component,
     Config,
     Count,
+    Dataloader,
     Fraction,
     Natural,
     NonNegative,
@@ -18,9 +19,11 @@ from dstrain.config.schema import (
     Positive,
     Scheduler,
     Section,
+    Solver,
 )
 from dstrain.engine.json_spellings import normalised
 from dstrain.errors import UserError
+from dstrain.optim.optimizers import base_rate, optimizer_target
 
 _OPTIMIZERS = {
     **{name.lower(): f"torch.optim.{name}" for name in torch.optim.__all__ if name[0].isupper()},
@@ -56,6 +59,8 @@ class _LossScaling(BaseModel):
 
 
 Model = TypeVar("Model", bound=BaseModel)
+AnySection = TypeVar("AnySection", bound=Section)
+AnyComponent = TypeVar("AnyComponent", bound=Component)
 
 
 def given(section: dict[str, Any] | None, key: str) -> Any:
@@ -77,44 +82,46 @@ class UserJson:
             )
         self._schedule = self._checked(_ScheduleParams, "scheduler.params", scheduler.get("params", {}))
 
-    def merge_into(self, config: Config, world_size: int) -> None:
-        """Fill in what the YAML leaves open, except for the schedule, which needs the length of the run."""
-        self._merge_batch(config, world_size)
+    def merged_into(self, config: Config, data_size: int) -> Config:
+        """Returns the config with all that it leaves open and the JSON gives."""
+        loader, solver = self._merged_batch(config.dataloader, data_size), config.solver
         if (clipping := given(self.content, "gradient_clipping")) is not None:
-            if "clip_grad_norm" in config.solver.model_fields_set:
-                self.agree("gradient_clipping", clipping, "solver.clip_grad_norm", config.solver.clip_grad_norm or 0)
-            self._adopt(config.solver, "clip_grad_norm", clipping, "gradient_clipping")
-        for key, name in self._precisions(config.solver.precision).items():
-            if config.solver.precision != "auto":
-                self.agree(key, name, "solver.precision", config.solver.precision)
-            self._adopt(config.solver, "precision", name, key)
+            if "clip_grad_norm" in solver.model_fields_set:
+                self.agree("gradient_clipping", clipping, "solver.clip_grad_norm", solver.clip_grad_norm or 0)
+            solver = self._adopt(solver, "clip_grad_norm", clipping, "gradient_clipping")
+        for key, name in self._precisions(solver.precision).items():
+            if solver.precision == "auto":
+                solver = self._adopt(solver, "precision", name, key)
+            self.agree(key, name, "solver.precision", "bf16" if solver.precision == "fp8" else solver.precision)
         group = given(self.content.get("zero_optimization"), "zero_hpz_partition_size")
-        if isinstance(group, int) and group > 1 and (world_size % group or config.solver.parts):
+        if isinstance(group, int) and group > 1 and (data_size % group or solver.parts):
             raise UserError(
-                f"{self.origin}: zero_optimization.zero_hpz_partition_size is {group}. It must divide the {world_size} "
+                f"{self.origin}: zero_optimization.zero_hpz_partition_size is {group}. It must divide the {data_size} "
                 "ranks, and works only for a task with one optimizer. Remove that key."
             )
-        if "optimizer" in self.content:
-            self._merge_optimizer(config)
-        if peak := self._schedule.warmup_max_lr:
-            self._merge_param("scheduler.params.warmup_max_lr", peak, "optimizer", config.solver.optimizer, "lr")
+        optimizer = self._merged_optimizer(solver) if "optimizer" in self.content else solver.optimizer
+        optimizer = self._with_param(optimizer, "lr", "scheduler.params.warmup_max_lr", self._schedule.warmup_max_lr)
+        solver = solver.changed({"optimizer": optimizer})
+        if self.content.get("scheduler"):
+            solver = solver.changed({"scheduler": self._merged_scheduler(solver)})
+        return config.changed({"dataloader": loader, "solver": solver})
+
+    def require_run_length(self, total_steps: int) -> None:
+        self.agree("scheduler.params.total_num_steps", self._schedule.total_num_steps, "the run's length", total_steps)
 
     def wants_half_weights(self, precision: str, chosen_by_user: bool) -> bool:
         """As in other trainers, "enabled": "auto" follows a precision that the user asked for."""
         switch = self.content.get(precision, {}).get("enabled")
         return bool(chosen_by_user if switch == "auto" else switch)
 
-    def merge_schedule(self, config: Config, total_steps: int, rate: float) -> None:
-        if not (section := self.content.get("scheduler")):
-            return
-        kind, found = given(section, "type"), self._schedule
-        self.agree("scheduler.params.total_num_steps", found.total_num_steps, "the run's length", total_steps)
-        if kind and "scheduler" not in config.solver.model_fields_set:
+    def _merged_scheduler(self, solver: Solver) -> Scheduler:
+        section, found, own = self.content["scheduler"], self._schedule, solver.scheduler
+        kind, rate = given(section, "type"), base_rate(optimizer_target("solver.optimizer", solver.optimizer))
+        if kind and "scheduler" not in solver.model_fields_set:
             defaults: dict[str, Any] = {"warmup_shape": found.warmup_type or "log"}
             if "warmup_num_steps" not in section.get("params", {}):
                 defaults["warmup_iterations"] = 1000  # as in DeepSpeed
-            config.solver.scheduler = Scheduler(target=_SCHEDULES[kind], params=defaults)
-        own = config.solver.scheduler
+            own = Scheduler(target=_SCHEDULES[kind], params=defaults)
         self.agree("scheduler.type", _SCHEDULES.get(kind), "solver.scheduler.target", own.target)
         floor = found.warmup_min_lr or None
         for json_key, key, value in [
@@ -125,7 +132,8 @@ class UserJson:
             ("warmup_min_ratio", "warmup_start_factor", found.warmup_min_ratio),
             ("cos_min_ratio", "min_lr", found.cos_min_ratio and found.cos_min_ratio * rate),
         ]:
-            self._merge_param(f"scheduler.params.{json_key}", value, "scheduler", own, key)
+            own = self._with_param(own, key, f"scheduler.params.{json_key}", value)
+        return own
 
     def agree(self, json_key: str, json_value: Any, yaml_key: str, yaml_value: Any) -> None:
         numbers = isinstance(json_value, int | float) and isinstance(yaml_value, int | float)
@@ -148,35 +156,36 @@ class UserJson:
             raise UserError(f"{self.origin}: {' and '.join(asked)} ask for different precisions.")
         return asked
 
-    def _merge_batch(self, config: Config, world_size: int) -> None:
-        loader = config.dataloader
+    def _merged_batch(self, loader: Dataloader, data_size: int) -> Dataloader:
         if (micro := given(self.content, "train_micro_batch_size_per_gpu")) is not None:
             if loader.micro_batch_size != "auto":
                 self.agree(
                     "train_micro_batch_size_per_gpu", micro, "dataloader.micro_batch_size", loader.micro_batch_size
                 )
-            self._adopt(loader, "micro_batch_size", micro, "train_micro_batch_size_per_gpu")
+            loader = self._adopt(loader, "micro_batch_size", micro, "train_micro_batch_size_per_gpu")
         if (total := given(self.content, "train_batch_size")) is not None:
             self.agree("train_batch_size", total, "dataloader.global_batch_size", loader.global_batch_size or total)
-            self._adopt(loader, "global_batch_size", total, "train_batch_size")
+            loader = self._adopt(loader, "global_batch_size", total, "train_batch_size")
         passes = given(self.content, "gradient_accumulation_steps")
         if passes is not None and not (isinstance(passes, int) and passes > 0):
             raise UserError(f"{self.origin}: gradient_accumulation_steps should be a positive whole number.")
         if not loader.global_batch_size:
             if micro is not None or (passes and loader.micro_batch_size != "auto"):
-                loader.global_batch_size = int(loader.micro_batch_size) * (passes or 1) * world_size
+                loader = loader.changed({"global_batch_size": int(loader.micro_batch_size) * (passes or 1) * data_size})
         elif passes:
+            total = loader.global_batch_size
             if loader.micro_batch_size == "auto":
-                loader.micro_batch_size = max(loader.global_batch_size // (passes * world_size), 1)
+                loader = loader.changed({"micro_batch_size": max(total // (passes * data_size), 1)})
                 self.derived_micro_batch = True
-            implied = loader.global_batch_size / (loader.micro_batch_size * world_size)
+            implied = total / (int(loader.micro_batch_size) * data_size)
             source = (
-                f"dataloader.global_batch_size over micro-batches of {loader.micro_batch_size} on {world_size} ranks"
+                f"dataloader.global_batch_size over micro-batches of {loader.micro_batch_size} on {data_size} ranks"
             )
             self.agree("gradient_accumulation_steps", passes, source, int(implied) if implied.is_integer() else implied)
+        return loader
 
-    def _merge_optimizer(self, config: Config) -> None:
-        section = self.content["optimizer"]
+    def _merged_optimizer(self, solver: Solver) -> Optimizer:
+        section, own = self.content["optimizer"], solver.optimizer
         kind, params = str(given(section, "type") or "").lower(), section.get("params", {})
         if kind and kind not in _OPTIMIZERS:
             raise UserError(
@@ -185,10 +194,9 @@ class UserJson:
             )
         # DeepSpeed's Adam decouples its decay unless adam_w_mode is off. Without decay the two are the same.
         target = "adamw" if kind == "adam" and params.get("adam_w_mode", True) else _OPTIMIZERS.get(kind)
-        if target and "optimizer" not in config.solver.model_fields_set:
+        if target and "optimizer" not in solver.model_fields_set:
             no_decay = target == "adamw" and given(params, "weight_decay") is None
-            config.solver.optimizer = Optimizer(target=target, params={"weight_decay": 0.0} if no_decay else {})
-        own = config.solver.optimizer
+            own = Optimizer(target=target, params={"weight_decay": 0.0} if no_decay else {})
         own_target = _OPTIMIZERS.get(own.target.removeprefix("torch.optim.").lower(), own.target)
         if not (kind == own_target == "adam" and not given(params, "weight_decay")):
             self.agree("optimizer.type", target, "solver.optimizer.target", own_target)
@@ -197,11 +205,15 @@ class UserJson:
                 raise UserError(f"{self.origin}: dstrain does not support optimizer.params.{key}: {params[key]}.")
             overridden = key == "lr" and self._schedule.warmup_max_lr  # as DeepSpeed's schedule does
             if not (key in _IGNORED_PARAMS or key in _FIXED_PARAMS or overridden):
-                self._merge_param(f"optimizer.params.{key}", given(params, key), "optimizer", own, key)
+                own = self._with_param(own, key, f"optimizer.params.{key}", given(params, key))
+        return own
 
-    def _merge_param(self, json_key: str, value: Any, name: str, component: Component, key: str) -> None:
-        if value is not None:
-            self.agree(json_key, value, f"solver.{name}.params.{key}", component.params.setdefault(key, value))
+    def _with_param(self, component: AnyComponent, key: str, json_key: str, value: Any) -> AnyComponent:
+        if value is None:
+            return component
+        params = component.params | {key: component.params.get(key, value)}
+        self.agree(json_key, value, f"solver.{type(component).__name__.lower()}.params.{key}", params[key])
+        return component.changed({"params": params})
 
     def _checked(self, model: type[Model], name: str, section: dict[str, Any]) -> Model:
         section = {key: value for key, value in section.items() if value != "auto"}
@@ -210,8 +222,8 @@ class UserJson:
         except ValidationError as error:
             raise UserError(f"In {self.origin}:\n{describe(error, model, section, name)}") from None
 
-    def _adopt(self, section: BaseModel, field: str, value: Any, json_key: str) -> None:
+    def _adopt(self, section: AnySection, field: str, value: Any, json_key: str) -> AnySection:
         try:
-            section.__pydantic_validator__.validate_assignment(section, field, value)
+            return section.changed({field: getattr(section.model_validate({field: value}), field)})
         except ValidationError as error:
             raise UserError(f"{self.origin}: {describe(error, None, value, json_key)}") from None

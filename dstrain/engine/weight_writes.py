@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from dstrain.distributed import ranks
 from dstrain.engine.buffers import copy_all
 from dstrain.engine.layout import Layout
 from dstrain.errors import UserError, name_some
-from dstrain.ops import ranks
 
 unwatched = _disable_current_modes
 """A context for dstrain's own writes, which reach the master copies."""
@@ -68,7 +68,8 @@ class WriteGuard:
                 f"task: {name_some(thawed)} were frozen when the optimizer was built, so they cannot learn now. "
                 "Leave them trainable, or start a second run with --load_path."
             )
-        before = {name: weight.detach().clone() for name, weight in self.expected.items() if ranks.world_size() > 1}
+        merged = self.expected if self._layout.dims.data_size > 1 else {}
+        before = {name: weight.detach().clone() for name, weight in merged.items()}
         with self._by_versions():
             yield
         for name, values in before.items():

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from dstrain.config.targets import Recipe, check_params
+from dstrain.config.targets import Target, check_params
 from dstrain.errors import UserError, needing_extra, suggest
-from dstrain.ops.tensors import parameters_on_meta
+from dstrain.tensors import parameters_on_meta
 
 with needing_extra("lm"):
     import transformers
@@ -35,7 +35,7 @@ class Origin:
     pretrained: bool
 
 
-def hf_recipe(key: str, name: str, params: dict[str, Any]) -> Recipe:
+def hf_target(key: str, name: str, params: dict[str, Any]) -> Target:
     """Params other than `pretrained` and `revision` change the model's configuration."""
     is_folder = os.path.isdir(folder := os.path.expanduser(name))
     if not is_folder and (name.startswith((".", "/", "~")) or name.count("/") > 1 or not name):
@@ -53,7 +53,7 @@ def hf_recipe(key: str, name: str, params: dict[str, Any]) -> Recipe:
         origin = Origin(os.path.abspath(folder) if is_folder else name, revision, pretrained)
         return _build(*_published_settings(origin), changes, origin)
 
-    return Recipe(key, create, check_params(key, create, params))
+    return Target(key, create, check_params(key, create, params))
 
 
 @contextmanager

@@ -7,11 +7,11 @@ from typing import Any
 import timm
 from torch import nn
 
-from dstrain.config.targets import Recipe, check_params
+from dstrain.config.targets import Target, check_params
 from dstrain.errors import UserError, first_line, suggest
 
 
-def timm_recipe(key: str, name: str, params: dict[str, Any]) -> Recipe:
+def timm_target(key: str, name: str, params: dict[str, Any]) -> Target:
     architecture, _, tag = name.partition(".")
     if ":" not in name:  # not hf-hub: or local-dir:
         if not timm.is_model(architecture):
@@ -34,7 +34,7 @@ def timm_recipe(key: str, name: str, params: dict[str, Any]) -> Recipe:
                 raise
             raise UserError(f"cannot get the pretrained weights of {name}: {first_line(error)}") from None
 
-    return Recipe(key, create, check_params(key, create, params))
+    return Target(key, create, check_params(key, create, params))
 
 
 def _option_names(architecture: str) -> set[str]:

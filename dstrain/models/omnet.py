@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from dstrain import geometry
 from dstrain.config.schema import Count
-from dstrain.ops import poses
-from dstrain.ops.point_layers import JoinedLayer, PooledLayer, masked, max_over_points
+from dstrain.models.point_layers import JoinedLayer, PooledLayer, masked, max_over_points
 
 Widths = Annotated[Sequence[Count], Field(min_length=1)]
 Masks = Sequence[Tensor | None]
@@ -114,7 +114,7 @@ class OmNet(nn.Module):
             if len(estimates) >= UNMASKED_ITERATIONS:
                 masks = [logits[..., 1] > logits[..., 0] for logits in estimates[-1].logits]
             motion, logits = iteration((source, reference), masks)
-            source = poses.move(motion.detach(), source)
-            pose = poses.compose(motion, estimates[-1].pose.detach()) if estimates else motion
+            source = geometry.move(motion.detach(), source)
+            pose = geometry.compose(motion, estimates[-1].pose.detach()) if estimates else motion
             estimates.append(Estimate(pose, logits, masks))
         return estimates

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.overrides import TorchFunctionMode
 
-from dstrain.ops.attention import product_attention
+from dstrain.kernels.attention import product_attention
 
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that occurs in the device's wins.
 _PEAKS = {

@@ -25,14 +25,14 @@ from dstrain.checkpoint.ledger import Ledger
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.lock import Lock, lock_folder
 from dstrain.checkpoint.saved_config import CONFIG, ENVIRONMENT, INPUTS, SUMMARY
-from dstrain.checkpoint.shelf import Shelf
+from dstrain.checkpoint.store import CheckpointStore
 from dstrain.config.saved_form import saved_tree
 from dstrain.config.schema import Config
 from dstrain.config.secrets import hide_secrets
 from dstrain.config.yaml_text import dump_yaml
+from dstrain.distributed import ranks
+from dstrain.distributed.failure import Failure
 from dstrain.errors import RunError, UserError, name_some
-from dstrain.job.failure import Failure
-from dstrain.ops import ranks
 from dstrain.report.console import LOGGER, Formatter
 from dstrain.tasks.services import Inputs
 
@@ -55,7 +55,7 @@ class RunFolder:
     On rank 0, `location` refuses to replace any file that the run did not make."""
 
     def __init__(self, location: Location) -> None:
-        self.location, self.shelf = location, Shelf(location)
+        self.location, self.store = location, CheckpointStore(location)
         self.local = Path(location.path)
         self._lock: Lock | None = None
         self._ledger: Ledger | None = None
@@ -113,7 +113,7 @@ class RunFolder:
         """Describe the run, and forget what an earlier start logged after the point from which this one goes on."""
         if ranks.rank() != 0:
             return
-        self.shelf.sweep()
+        self.store.sweep()
         self._write(ENVIRONMENT, json.dumps(_environment(), indent=2))
         for name, text in model_description(config, inputs).items():
             self._write(name, text)
@@ -167,7 +167,7 @@ class RunFolder:
 
     def record_failure(self, failure: Failure) -> None:
         if self._log:
-            step = max([row["step"] for row in self.read_metrics()] + self.shelf.steps(), default=0)
+            step = max([row["step"] for row in self.read_metrics()] + self.store.steps(), default=0)
             self.write_summary(self.read_summary() | {"status": "failed", "step": step, "error": failure.message})
         self.close()
 
@@ -186,7 +186,7 @@ class RunFolder:
     def _claim(self) -> tuple[list[int], bool]:
         try:
             self._lock = lock_folder(self.location)
-            steps = self.shelf.steps()
+            steps = self.store.steps()
             has_weights = any(weight_files(self.location / f"{name}.safetensors") for name in ("model", "best", "ema"))
             self._ledger = Ledger(self.location)
             self.location = replace(self.location, guard=self._ledger)

@@ -3,22 +3,37 @@
 import math
 
 from dstrain.config.schema import Config, Dataloader
-from dstrain.data.loader import BatchLayout
+from dstrain.distributed.parallel_dims import ParallelDims
 from dstrain.errors import UserError
-from dstrain.ops import ranks
+from dstrain.optim.optimizers import parts_of
+from dstrain.optim.schedulers import scheduler_target
 
 _EVALUATION_BATCH = 32
 
 
-def batch_layout(config: Dataloader, sample_group: int = 1, world_size: int | None = None) -> BatchLayout:
-    """With `micro_batch_size: auto`, the largest micro-batch."""
-    total, world_size = config.global_batch_size, world_size or ranks.world_size()
+def require_trainable(config: Config, dims: ParallelDims) -> None:
+    """Checks what can be checked before anything is built or written."""
+    solver, loader = config.solver, config.dataloader
+    if not loader.train:
+        raise UserError("dataloader.train: is required.")
+    if not (solver.max_epochs or solver.max_iterations):
+        raise UserError("solver: give max_epochs or max_iterations.")
+    if solver.early_stopping and not loader.val:
+        raise UserError("solver.early_stopping: needs a dataloader.val to judge by.")
+    largest_micro_batch(loader, dims)
+    for part in parts_of(solver).values():
+        scheduler_target(part.key, part.settings)
+
+
+def largest_micro_batch(config: Dataloader, dims: ParallelDims, sample_group: int = 1) -> int:
+    """The micro-batch that the config gives, or with `auto` a rank's whole share."""
+    total, count = config.global_batch_size, dims.data_size
     if not total:
         raise UserError("dataloader.global_batch_size: is required.")
-    micro = max(total // world_size, 1) if config.micro_batch_size == "auto" else config.micro_batch_size
-    if total % (micro * world_size):
-        unit = world_size * (1 if config.micro_batch_size == "auto" else micro)
-        what = f"{world_size} rank{'s' * (world_size > 1)}"
+    micro = max(total // count, 1) if config.micro_batch_size == "auto" else config.micro_batch_size
+    if total % (micro * count):
+        unit = count * (1 if config.micro_batch_size == "auto" else micro)
+        what = f"{count} rank{'s' * (count > 1)}"
         what += "" if config.micro_batch_size == "auto" else f" into a dataloader.micro_batch_size of {micro}"
         near = " or ".join(str(size) for size in (total // unit * unit, (total // unit + 1) * unit) if size)
         raise UserError(f"dataloader.global_batch_size is {total}, which cannot be divided among {what}. Try {near}.")
@@ -26,7 +41,7 @@ def batch_layout(config: Dataloader, sample_group: int = 1, world_size: int | No
         raise UserError(
             f"dataloader.micro_batch_size is {micro}, but this task takes its samples in groups of {sample_group}."
         )
-    return BatchLayout(ranks.rank(), world_size, total, micro)
+    return micro
 
 
 def run_length(config: Config, samples: int) -> tuple[int, int]:
@@ -37,7 +52,11 @@ def run_length(config: Config, samples: int) -> tuple[int, int]:
     return epoch, config.solver.max_iterations or (config.solver.max_epochs or 0) * epoch
 
 
-def evaluation_batch(config: Dataloader) -> int:
-    if config.eval_batch_size or config.micro_batch_size != "auto":
-        return config.eval_batch_size or int(config.micro_batch_size)
-    return math.ceil(config.global_batch_size / ranks.world_size()) if config.global_batch_size else _EVALUATION_BATCH
+def for_inference(config: Config, dims: ParallelDims) -> Config:
+    """The config with a batch that any number of ranks can evaluate, and without what only training needs."""
+    loader = config.dataloader
+    share = math.ceil(loader.global_batch_size / dims.data_size) if loader.global_batch_size else _EVALUATION_BATCH
+    batch = loader.eval_batch_size or (share if loader.micro_batch_size == "auto" else loader.micro_batch_size)
+    batch += batch % 2  # a task may take its samples in pairs
+    batches = {"dataloader.global_batch_size": batch * dims.data_size, "dataloader.micro_batch_size": "auto"}
+    return config.changed(batches | {"solver.ema": None, "solver.activation_checkpointing": "none"})

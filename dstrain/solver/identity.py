@@ -6,38 +6,41 @@ import os
 from collections import Counter
 from typing import Any
 
+from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.manifest import WEIGHTS
 from dstrain.checkpoint.reader import Checkpoint
-from dstrain.config.saved_form import comparable_settings, identifying_settings
+from dstrain.checkpoint.saved_config import CONFIG, saved_settings
+from dstrain.config.saved_form import comparable_settings, identifying_settings, saved_tree
 from dstrain.config.schema import Config
 from dstrain.data.contents import CONTENTS
-from dstrain.data.images import ImageSet
+from dstrain.data.images.base import ImageSet
 from dstrain.data.loader import fingerprint
 from dstrain.errors import UserError, name_some
-from dstrain.solver.assembly import Assembly
+from dstrain.solver.task_and_data import TaskAndData, saved_identity
 from dstrain.solver.trained_run import once_ignored
 
 log = logging.getLogger(__name__)
 
+_LAYERS = "the model's count of"
 _DEFINING = ("seed", "task.target", "model.", "dataloader.train.", "dataloader.global_batch_size", "dataloader.shuffle")
 _INCIDENTAL = ("model.params.pretrained", "dataloader.train.params.cache", "dataloader.val.params.cache")
 _TEXT_LENGTHS = {f"dataloader.{split}.params.{key}" for split in ("train", "val") for key in ("length", "min_length")}
 _SCORING = ("solver.best_metric", "solver.best_mode", "dataloader.val.params.", "task.params.val_", "task.params.knn")
 
 
-def describe_run(config: Config, assembly: Assembly) -> dict[str, Any]:
-    layers = Counter(type(module).__name__ for module in assembly.task.modules())
+def describe_run(config: Config, data: TaskAndData) -> dict[str, Any]:
+    layers = Counter(type(module).__name__ for module in data.task.modules())
     facts: dict[str, Any] = {
-        "the training set's": fingerprint(assembly.train_set),
-        "the model's count of": dict(layers),
+        "the training set's": fingerprint(data.train_set),
+        _LAYERS: dict(layers),
     }
-    if assembly.val_set is not None:
-        facts["the validation set's"] = fingerprint(assembly.val_set)
+    if data.val_set is not None:
+        facts["the validation set's"] = fingerprint(data.val_set)
     settings = identifying_settings(config)
     described = {f"{subject} {name}": value for subject, values in facts.items() for name, value in values.items()}
-    if isinstance(assembly.given_sets["train"], ImageSet):
+    if isinstance(data.given_sets["train"], ImageSet):
         settings.pop("dataloader.train.target")  # its fingerprint tells, so a folder may be replaced by its pack
-    identity = {"facts": described, "settings": settings, "once_ignored": once_ignored(assembly.task.model)}
+    identity = {"facts": described, "settings": settings, "once_ignored": once_ignored(data.task.model)}
     return dict(json.loads(json.dumps(identity)))
 
 
@@ -71,10 +74,22 @@ def require_same_run(checkpoint: Checkpoint, now: dict[str, Any], shapes: dict[s
     return not (rescored or any("validation" in key for key in facts))
 
 
+def other_validation_set(config: Config, data: TaskAndData, run: Location) -> dict[str, Any] | None:
+    """The validation set's settings and fingerprint, if the run was validated on other samples or in another way."""
+    if not (run / CONFIG).exists() or not (own := saved_settings(run).get("dataloader", {}).get("val")):
+        return None
+    given, found = saved_tree(config)["dataloader"]["val"], json.loads(json.dumps(fingerprint(data.val_set)))
+    facts = (saved_identity(run) or {}).get("facts", {})
+    has_changed = any(facts.get(f"the validation set's {name}", value) != value for name, value in found.items())
+    return given | {"fingerprint": found} if has_changed or given != own else None
+
+
 def _changed_facts(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     """Earlier versions recorded no hash of the files' contents, and built some `hf:` models otherwise."""
-    both = then["facts"].keys() & now["facts"].keys()
-    changes = _changes(then["facts"], now["facts"])
+    facts = dict(then["facts"])
+    if count := facts.pop(f"{_LAYERS} QuickDropout", 0):  # their `lm` put this subclass in place of each Dropout
+        facts[f"{_LAYERS} Dropout"] = facts.get(f"{_LAYERS} Dropout", 0) + count
+    both, changes = facts.keys() & now["facts"].keys(), _changes(facts, now["facts"])
     changes = {key: change for key, change in changes.items() if key in both or not key.endswith(CONTENTS)}
     return changes | ({} if "once_ignored" in then else now["once_ignored"])
 

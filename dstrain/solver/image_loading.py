@@ -8,11 +8,12 @@ import torch
 
 from dstrain.checkpoint.location import Location
 from dstrain.config.schema import Config
-from dstrain.data.batch_crop import PIECE_VALUES, WORKING_BYTES_PER_VALUE
+from dstrain.data.images.batch_crop import PIECE_VALUES, WORKING_BYTES_PER_VALUE
+from dstrain.data.images.resident import resident_bytes
+from dstrain.data.images.views import BuiltIn
 from dstrain.data.loader import auto_workers
-from dstrain.data.resident import resident_bytes
-from dstrain.data.views import BuiltIn
-from dstrain.ops import ranks
+from dstrain.distributed import ranks
+from dstrain.distributed.parallel_dims import ParallelDims
 
 RECORD = "configs/loading.json"
 # Of the GPU's whole memory, for the training and the validation set together.
@@ -38,11 +39,11 @@ def kept_on_device(config: Config, sets: list[Any], device: torch.device) -> lis
     return kept
 
 
-def device_bytes(config: Config, train_set: Any, val_set: Any, device: torch.device) -> int:
+def device_bytes(config: Config, train_set: Any, val_set: Any, device: torch.device, dims: ParallelDims) -> int:
     """The memory that a run's loaders may take on the device, beside the batch in use."""
     train, val = kept_on_device(config, [train_set, val_set], device)
     total = sum(resident_bytes(kept.images) for kept in (train, val) if kept)
-    share = (config.dataloader.global_batch_size or 0) // ranks.world_size()
+    share = (config.dataloader.global_batch_size or 0) // dims.data_size
     decoded = None if train else _decodable(config, train_set, device)
     if cropped := train or val or decoded:
         height, width = cropped.images.preprocessing.size
@@ -53,15 +54,15 @@ def device_bytes(config: Config, train_set: Any, val_set: Any, device: torch.dev
     return total
 
 
-def gpu_jpeg_share(config: Config, train_set: Any, device: torch.device, update_seconds: float) -> float:
+def gpu_jpeg_share(config: Config, train_set: Any, device: torch.device, samples_per_second: float) -> float:
     """The share of a new run's files that the GPU decodes: none, unless the workers might not keep up."""
     built_in = _decodable(config, train_set, device)
-    if not (built_in and update_seconds) or kept_on_device(config, [train_set], device)[0]:
+    if not (built_in and samples_per_second) or kept_on_device(config, [train_set], device)[0]:
         return 0.0
-    from dstrain.data.gpu_jpeg import decodes_on
+    from dstrain.data.images.gpu_jpeg import decodes_on
 
-    images, samples = built_in.images, (config.dataloader.global_batch_size or 0) / ranks.world_size()
-    needed = images.decoded_bytes / (3 * len(images)) * samples / update_seconds
+    images = built_in.images
+    needed = images.decoded_bytes / (3 * len(images)) * samples_per_second
     workers = WORKER_RATE * auto_workers(train_set, device, ranks.local_ranks())
     if workers >= HEADROOM * needed or not decodes_on(images, device):
         return 0.0
@@ -85,7 +86,7 @@ def _decodable(config: Config, dataset: Any, device: torch.device) -> BuiltIn | 
     left_open = config.dataloader.num_workers == "auto" and not config.solver.deterministic
     if not (left_open and _has_jpeg_engine(device) and (built_in := BuiltIn.of(dataset))):
         return None
-    from dstrain.data.gpu_jpeg import plain_jpeg
+    from dstrain.data.images.gpu_jpeg import plain_jpeg
 
     images = built_in.images
     has_jpegs = any(plain_jpeg(images, index) for index in images.probes())

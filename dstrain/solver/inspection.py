@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from dstrain.config.schema import Config
-from dstrain.data.order import Draws
 from dstrain.data.reading import read_batch, source_of
+from dstrain.data.sampler import SampleRng
 from dstrain.errors import UserError
-from dstrain.ops.tensors import parameters_on_meta
-from dstrain.solver.assembly import assemble
+from dstrain.solver.task_and_data import build_task_and_data
+from dstrain.tensors import parameters_on_meta
 
 _MOST_VALUES = 8
 _MOST_CHARACTERS = 4000
@@ -25,11 +25,11 @@ def inspect_samples(config: Config, split: str) -> Iterator[Sample]:
     if not getattr(config.dataloader, split):
         raise UserError(f"dataloader.{split}: is required.")
     if split == "train":
-        config.dataloader.val = None
+        config = config.changed({"dataloader.val": None})
     # Language models may be too large to build. Other models may compute with their weights while they are built.
     building = parameters_on_meta if config.model.target.startswith("hf:") else nullcontext
-    assembly = assemble(config, pretrained=False, building=building, only_planning=True)
-    task, given = assembly.task, assembly.given_sets[split]
+    data = build_task_and_data(config, pretrained=False, building=building, only_planning=True)
+    task, given = data.task, data.given_sets[split]
     try:
         if show_records := getattr(task, "show_records", None):
             yield from _text_samples(show_records(given))
@@ -59,7 +59,7 @@ def _text_samples(records: Iterator[Any]) -> Iterator[Sample]:
 def _samples(dataset: Any, seed: int) -> Iterator[Sample]:
     source = source_of(dataset)
     for index in range(len(source)):
-        read = read_batch(source, [(index, Draws(seed, "inspect", index))], replace=False, side=None)
+        read = read_batch(source, [(index, SampleRng(seed, "inspect", index))], replace=False, side=None)
         if read.unreadable:
             yield {"name": source.name(index), "error": read.unreadable[0]}, [f"Unreadable: {read.unreadable[0]}"]
             continue

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -9,18 +10,25 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.profiler import record_function
 
-from dstrain.checkpoint.location import Location
 from dstrain.config.schema import Config
 from dstrain.config.sizes import in_units
+from dstrain.data.images.resident import ResidentImages, ResidentReader
+from dstrain.data.images.views import BuiltIn
 from dstrain.data.loader import BatchLayout, EvalLoader, MakeReader, TrainLoader, Update, auto_workers
 from dstrain.data.reading import Reader
-from dstrain.data.resident import ResidentImages, ResidentReader
 from dstrain.data.transfer import concrete
-from dstrain.data.views import BuiltIn
-from dstrain.ops import ranks
+from dstrain.distributed import ranks
+from dstrain.errors import UserError
+from dstrain.report.folder import RunFolder
 from dstrain.solver.batches import run_length
 from dstrain.solver.image_loading import gpu_jpeg_share, kept_on_device, record_share, recorded_share
+from dstrain.solver.state import TrainState
+from dstrain.solver.task_and_data import TaskAndData
+
+# The unreadable share is taken of at least this many samples, so that one early file cannot stop a run.
+_LEAST_SAMPLES = 1000
 
 log = logging.getLogger(__name__)
 
@@ -39,14 +47,8 @@ def validation_loader(
     reader: MakeReader = Reader,
 ) -> EvalLoader:
     size = size or config.dataloader.eval_batch_size or batches.micro_batch_size
-    return EvalLoader(
-        dataset,
-        rank=ranks.rank(),
-        world_size=ranks.world_size(),
-        batch_size=size,
-        reader=reader,
-        **_common(config, device),
-    )
+    place: dict[str, Any] = {"data_rank": batches.data_rank, "data_size": batches.data_size}
+    return EvalLoader(dataset, batch_size=size, reader=reader, **place, **_common(config, device))
 
 
 def _resident_reader(config: Config, split: str, kept: BuiltIn | None, device: torch.device) -> MakeReader:
@@ -62,7 +64,7 @@ def _resident_reader(config: Config, split: str, kept: BuiltIn | None, device: t
 
 
 def _jpeg_reader(dataset: Any, share: float) -> MakeReader:
-    from dstrain.data.gpu_jpeg import GpuJpegReader
+    from dstrain.data.images.gpu_jpeg import GpuJpegReader
 
     if not (built_in := BuiltIn.of(dataset)):  # the set was changed with --accept_changes
         return Reader
@@ -76,19 +78,20 @@ class Loaders:
     def __init__(
         self,
         config: Config,
-        train_set: Any,
-        val_set: Any,
+        data: TaskAndData,
         batches: BatchLayout,
         device: torch.device,
-        *,
         update_seconds: float = 0,
-        folder: Location | None = None,
-        resumed: bool = False,
+        folder: RunFolder | None = None,
     ) -> None:
-        self._folder, self._resumed, share = folder, resumed, 0.0
+        self.batches, self.seconds_waited, self._config, self._folder = batches, 0.0, config, folder
+        train_set, val_set, share = data.train_set, data.val_set, 0.0
         if folder and ranks.rank() == 0:
+            rate = batches.global_batch_size / batches.data_size / update_seconds if update_seconds else 0
             share = (
-                recorded_share(folder, device) if resumed else gpu_jpeg_share(config, train_set, device, update_seconds)
+                recorded_share(folder.location, device)
+                if folder.steps
+                else gpu_jpeg_share(config, train_set, device, rate)
             )
         self._jpeg_share = share = ranks.from_first(share)
         train, val = kept_on_device(config, [train_set, val_set], device)
@@ -111,17 +114,30 @@ class Loaders:
 
     def record(self) -> None:
         """Write into the run's folder what a resume must do in the same way."""
-        if self._folder and not self._resumed and ranks.rank() == 0:
-            record_share(self._folder, self._jpeg_share)
+        if self._folder and not self._folder.steps and ranks.rank() == 0:
+            record_share(self._folder.location, self._jpeg_share)
 
     def rest_of_epoch(self, step: int, order: np.ndarray | None) -> Iterator[Update]:
         """The updates from `step` on. Unless the task gives the order, workers read on into the next epoch."""
         stop = min((step // self.steps_per_epoch + 1) * self.steps_per_epoch, self.total_steps)
         if order is not None:
             self._stream = None
-            return self.train.updates(step, stop, order)
+            return self._timed(self.train.updates(step, stop, order))
         self._stream = self._stream or self.train.updates(step, self.total_steps)
-        return islice(self._stream, stop - step)
+        return self._timed(islice(self._stream, stop - step))
+
+    def report_unreadable(self, own: list[str], state: TrainState) -> None:
+        """Logs the samples that any rank had to replace in this update, and stops the run if there are too many."""
+        lines = [line for lines in ranks.gather_objects(own) for line in lines]
+        state.unreadable += len(lines)
+        for line in lines:
+            log.warning(f"Unreadable training sample, replaced at step {state.step}: {line}")
+        batch, allowed = self.batches.global_batch_size, self._config.dataloader.max_unreadable_share
+        if state.unreadable > allowed * max(state.step * batch, min(self.steps_per_epoch * batch, _LEAST_SAMPLES)):
+            raise UserError(
+                f"dataloader.train: {state.unreadable} of {state.step * batch} samples were unreadable, more "
+                f"than dataloader.max_unreadable_share ({allowed}) allows. The last was {lines[-1]}"
+            )
 
     def calibration_batches(self, step: int) -> Iterator[Any]:
         """Training batches at the full image size, for precise BatchNorm statistics."""
@@ -132,6 +148,16 @@ class Loaders:
         for loader in (self.train, self.val, self.calibration):
             if loader is not None:
                 loader.close()
+
+    def _timed(self, updates: Iterator[Update]) -> Iterator[Update]:
+        while True:
+            began = time.perf_counter()
+            with record_function("data"):
+                update = next(updates, None)
+            if update is None:
+                return
+            self.seconds_waited += time.perf_counter() - began
+            yield update
 
     def _size_at(self, step: int) -> int:
         return self._sizes[min(step * len(self._sizes) // self.total_steps, len(self._sizes) - 1)]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -14,47 +14,53 @@ from dstrain.checkpoint.matching import Match, match_weights
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.resampling import resampled
 from dstrain.checkpoint.saver import Slot
-from dstrain.checkpoint.shelf import Shelf
 from dstrain.checkpoint.weights import Weights
+from dstrain.distributed import ranks
 from dstrain.engine.state import State
+from dstrain.engine.task_engine import TaskEngine
 from dstrain.errors import RunError, UserError, name_some, suggest
-from dstrain.ops import ranks
-from dstrain.solver.groups import matches
+from dstrain.optim.groups import matches
 from dstrain.solver.identity import require_same_run
-from dstrain.solver.progress import Progress
+from dstrain.solver.state import TrainState
 from dstrain.solver.trained_run import TrainedRun
 from dstrain.solver.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Resumed:
-    progress: Progress
-    schedules: dict[str, Any]
-
-
-def resume(shelf: Shelf, steps: list[int], state: State, identity: dict[str, Any], accept_changes: bool) -> Resumed:
-    """Continue from the newest checkpoint that every rank finds whole."""
-    for step in steps:
-        folder, checkpoint, damage = shelf.folder(step), None, None
+def resume(trainer: Trainer, identity: dict[str, Any], accept_changes: bool) -> None:
+    """Restores the trainer from the newest checkpoint that every rank finds whole."""
+    store, tensors = trainer.folder.store, trainer.engine.state
+    for step in trainer.folder.steps:
+        folder, checkpoint, damage = store.folder(step), None, None
         try:
             checkpoint = Checkpoint(folder)
             checkpoint.check_shards(ranks.rank(), ranks.world_size())
         except DamagedError as error:
             damage = str(error)
         if not (damage := _first_of_all_ranks(damage)) and checkpoint:
-            comparable = require_same_run(checkpoint, identity, state.shapes, accept_changes)
-            if not (damage := _first_of_all_ranks(_restore(checkpoint, state))):
+            comparable = require_same_run(checkpoint, identity, tensors.shapes, accept_changes)
+            if not (damage := _first_of_all_ranks(_restore(checkpoint, tensors))):
                 log.info(f"Resumed from {folder}.")
-                saved = checkpoint.manifest.state
-                progress = TypeAdapter(Progress).validate_python(saved["progress"])
-                if not comparable:
-                    progress.best_metrics = {}
-                return Resumed(progress, saved["schedules"])
+                return _restore_trainer(trainer, checkpoint.manifest.state, comparable, accept_changes)
         log.warning(f"{folder} is damaged: {damage}.")
-        shelf.damaged.add(step)
-    raise RunError(f"No checkpoint in {shelf.root} is whole, so the run stops. To start afresh, choose another --name.")
+        store.damaged.add(step)
+    raise RunError(f"No checkpoint in {store.root} is whole, so the run stops. To start afresh, choose another --name.")
+
+
+def _restore_trainer(trainer: Trainer, saved: dict[str, Any], comparable: bool, accept_changes: bool) -> None:
+    """`comparable` tells whether the scores so far can be compared with new ones."""
+    trainer.state = state = TypeAdapter(TrainState).validate_python(saved["progress"])
+    state.best_metrics = state.best_metrics if comparable else {}
+    state.stopped_early &= not accept_changes
+    if state.stopped_early:
+        log.info("This run was stopped early, and so it is finished. With --accept_changes it goes on.")
+    trainer.saved_position = state.position
+    for name, scheduler in trainer.schedulers.items():
+        scheduler.state = saved["schedules"][name]
+    for name, callback_state in saved.get("callbacks", {}).items():
+        if name in trainer.callbacks:
+            trainer.callbacks[name].load_state_dict(callback_state)
 
 
 def _first_of_all_ranks(damage: str | None) -> str | None:
@@ -94,12 +100,12 @@ def load_whole(weights: Weights, state: State) -> None:
     _load(weights, match, state)
 
 
-def start_afresh(trainer: Trainer, given: Weights | None, *, whole: bool = False, fresh: Sequence[str] = ()) -> None:
+def start_afresh(engine: TaskEngine, given: Weights | None, *, whole: bool = False, fresh: Sequence[str] = ()) -> None:
     """A new run takes the task's starting weights, and over them those of --load_path.
 
     Besides the head, only tensors that match a pattern of `fresh` may be absent from the latter.
     """
-    task, state = trainer.task, trainer.state
+    task, state = engine.task, engine.state
     if given and whole:
         load_whole(task.adapt_weights(given), state)
         return
@@ -109,7 +115,7 @@ def start_afresh(trainer: Trainer, given: Weights | None, *, whole: bool = False
     loaded = _load(own, _match(own, state, expected=()), state) if own else set()
     if given:
         loaded |= _load_for_training(task.adapt_weights(given), state, loaded, fresh)
-    if lacking := [name for name in (name.removeprefix(MODEL) for name in trainer.unset) if name not in loaded]:
+    if lacking := [name for name in (name.removeprefix(MODEL) for name in engine.unset) if name not in loaded]:
         raise UserError(f"model: the pretrained weights have no {name_some(lacking)} of the right shape.")
 
 

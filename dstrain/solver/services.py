@@ -12,47 +12,47 @@ from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.manifest import OPTIMIZER, WEIGHTS
 from dstrain.checkpoint.saver import Slot
 from dstrain.config.schema import Config
-from dstrain.job import Job
-from dstrain.ops import ranks
+from dstrain.distributed import ranks
+from dstrain.distributed.watchdog import Job
+from dstrain.engine.task_engine import TaskEngine
 from dstrain.report.console import work_bar
 from dstrain.report.folder import model_description
-from dstrain.solver.assembly import Assembly
 from dstrain.solver.loaders import validation_loader
-from dstrain.solver.trainer import Trainer
+from dstrain.solver.task_and_data import TaskAndData
 
 T = TypeVar("T")
 
 
 class SolverServices:
     def __init__(
-        self, config: Config, assembly: Assembly, trainer: Trainer, job: Job, folder: Location, output: Location
+        self, config: Config, data: TaskAndData, engine: TaskEngine, job: Job, folder: Location, output: Location
     ) -> None:
-        self.device, self.seed, self.folder, self.output = trainer.layout.device, config.seed, folder, output
-        self.train_set, self.val_set = assembly.given_sets.get("train"), assembly.given_sets.get("val")
-        self.config, self._inputs, self._trainer, self._job = config, assembly.inputs, trainer, job
-        self.sync_bn = config.solver.sync_bn
+        self.device, self.seed, self.folder, self.output = engine.layout.device, config.seed, folder, output
+        self.train_set, self.val_set = data.given_sets.get("train"), data.given_sets.get("val")
+        self.config, self._inputs, self._engine, self._job = config, data.inputs, engine, job
+        self.sync_bn, self.dims = config.solver.sync_bn, engine.layout.dims
 
     def batches(self, dataset: Any, batch_size: int | None = None) -> Iterator[tuple[Any, bool]]:
-        with closing(validation_loader(self.config, dataset, self.device, self._trainer.batches, batch_size)) as loader:
+        with closing(validation_loader(self.config, dataset, self.device, self._engine.batches, batch_size)) as loader:
             for item in loader:
                 self.tick()
                 yield item.batch, item.counts
 
     def infer(self, work: Callable[[], T]) -> T:
-        return self._trainer.infer(work)
+        return self._engine.infer(work)
 
     def sweep(self, work: Callable[[Any], T], dataset: Any, batch_size: int | None = None) -> Iterator[T]:
-        with self._trainer.evaluating():
+        with self._engine.evaluating():
             for batch, counts in self.batches(dataset, batch_size):
                 result = self.infer(partial(work, batch))  # under ZeRO-3 each forward pass needs every rank
                 if counts:
                     yield result
 
     def weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-        return self._trainer.state.whole_weights(module)
+        return self._engine.state.whole_weights(module)
 
     def set_weights(self, values: Mapping[nn.Parameter, Tensor], forget: bool = False) -> None:
-        named = {WEIGHTS + name: values[p] for name, p in self._trainer.task.named_parameters() if p in values}
+        named = {WEIGHTS + name: values[p] for name, p in self._engine.task.named_parameters() if p in values}
 
         def fill(slot: Slot) -> None:
             if slot.name in named:
@@ -60,9 +60,9 @@ class SolverServices:
             elif slot.name.startswith(OPTIMIZER) and WEIGHTS + slot.name.rpartition("/")[2] in named:
                 slot.values.zero_()
 
-        state = self._trainer.state
+        state = self._engine.state
         if forget:
-            state.restore(state.describe_learners(), fill)
+            state.restore(state.describe_optimizers(), fill)
         else:
             state.write_weights(fill)
 

@@ -13,6 +13,7 @@ from dstrain.checkpoint.saved_config import CONFIG, saved_settings
 from dstrain.config.schema import Config
 from dstrain.errors import UserError
 from dstrain.report.folder import INPUTS
+from dstrain.solver.task_and_data import TaskAndData
 from dstrain.tasks.services import Inputs
 
 CLASSES = "configs/classes.json"
@@ -50,6 +51,18 @@ class TrainedRun:
                     "\n  ".join([f"{self.folder} was trained by a version that built another model:", *lines[:6]])
                     + f"\nSet model.params in its {CONFIG} to the values that it was trained with."
                 )
+
+
+def require_known_classes(config: Config, data: TaskAndData, weights: Location) -> None:
+    """Bare weights do not say what their outputs stand for. A validation set tells only if it has every class."""
+    names, outputs = data.inputs.classes, config.model.params.get("num_classes")
+    if not (names and data.task.learns_classes) or "train" in data.given_sets:
+        return
+    if outputs and outputs > len(names) and names != [str(number) for number in range(len(names))]:
+        raise UserError(
+            f"dataloader.val: it has {len(names)} classes and the model {outputs}, so it is not known which outputs of "
+            f"{weights} they are. Give --load_path the run's folder, or dataloader.train its training set."
+        )
 
 
 def once_ignored(model: nn.Module) -> dict[str, str]:

@@ -13,9 +13,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count, Fraction, NonNegative
-from dstrain.data.folder import UnlabelledImages
+from dstrain.data.images.folder import UnlabelledImages
 from dstrain.errors import UserError
-from dstrain.ops.class_token import skip_unread_tokens
 from dstrain.tasks.base import Loss, Step, Task
 from dstrain.tasks.previews import stretched
 from dstrain.tasks.services import Prediction
@@ -37,8 +36,6 @@ class Classification(Task):
         mix_probability: Fraction = 1.0,
     ) -> None:
         super().__init__(model)
-        if type(self) is Classification:  # a subclass may read more of the model than its logits
-            skip_unread_tokens(model)
         self.label_smoothing = label_smoothing
         self.mixes = [(mix, alpha) for mix, alpha in [(mixup, mixup_alpha), (cutmix, cutmix_alpha)] if alpha]
         self.mix_probability = mix_probability

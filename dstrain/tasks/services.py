@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from dstrain.checkpoint.location import Location
 from dstrain.config.schema import Config
-from dstrain.data.each_file import each_file
-from dstrain.data.images import Preprocessing
+from dstrain.data.images.base import Preprocessing
+from dstrain.data.images.each_file import each_file
+from dstrain.distributed.parallel_dims import ParallelDims
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ class Services(Protocol):
 
     config: Config
     device: torch.device
+    dims: ParallelDims
     seed: int
     sync_bn: bool
     folder: Location

@@ -6,8 +6,8 @@ import deepspeed
 import torch
 import torch.nn.functional as F
 
+from dstrain.distributed.watchdog import exit_now
 from dstrain.engine.start import start_ranks
-from dstrain.job.watchdog import exit_now
 from support import plain
 from support.launch import SPLIT
 

@@ -8,7 +8,7 @@ from einops import rearrange
 
 from dstrain.config.schema import Config
 from dstrain.data.loader import BatchLayout, TrainLoader
-from dstrain.solver.assembly import assemble
+from dstrain.solver.task_and_data import build_task_and_data
 
 
 def whole(codec, known):
@@ -163,10 +163,10 @@ def complete(model, images, known, chances, rounds, top_k):
 def task_and_batches(tree):
     """A config's fresh task, and its whole global batches."""
     config = Config.model_validate(tree)
-    assembly, size = assemble(config, pretrained=False), config.dataloader.global_batch_size
+    data, size = build_task_and_data(config, pretrained=False), config.dataloader.global_batch_size
     layout, cpu = BatchLayout(0, 1, size, size), torch.device("cpu")
-    loader = TrainLoader(assembly.train_set, layout, seed=config.seed, device=cpu, num_workers=0)
-    return assembly.task, [update.micro_batches[0] for update in loader.updates(0, config.solver.max_iterations)]
+    loader = TrainLoader(data.train_set, layout, seed=config.seed, device=cpu, num_workers=0)
+    return data.task, [update.micro_batches[0] for update in loader.updates(0, config.solver.max_iterations)]
 
 
 def optimizer_for(settings, module):

@@ -6,22 +6,23 @@ import sys
 from pathlib import Path
 
 from dstrain.cli.rank import start_job
-from dstrain.cli.train import execute
+from dstrain.distributed import ranks
+from dstrain.distributed.failure import Failure
 from dstrain.errors import RunError, UserError
-from dstrain.job.failure import Failure
-from dstrain.ops import ranks
-from dstrain.report import reporter
 from support.request import read_request
 
 job = start_job()
-reporter.draw_curves = lambda rows, path: None  # it takes longer than these runs
+from dstrain.solver.callbacks import logging  # noqa: E402
+from dstrain.solver.run import run  # noqa: E402
+
+logging.draw_curves = lambda rows, path: None  # it takes longer than these runs
 plan = Path(sys.argv[-1])
 results = {}
 for name, (arguments, environment) in json.loads(plan.read_text()).items():
     print(f"=== {name}", flush=True)
     os.environ.update(environment)
     try:
-        results[name] = {"status": 0 if execute(*read_request(arguments), job) else 143}
+        results[name] = {"status": 0 if run(*read_request(arguments), job)[1] else 143}
     except (UserError, RunError) as error:
         results[name] = {"status": 2 if isinstance(error, UserError) else 1, "error": str(error)}
         job.say_last_words(Failure(str(error), grace_seconds=15))

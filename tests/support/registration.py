@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from benchmarks.plain_omnet import PlainOmNet
-from dstrain.data.order import Draws
+from dstrain.data.sampler import SampleRng
 from dstrain.models.omnet import OmNet
 
 NARROW = {"iterations": 3, "encoder": [8, 8, 6, 16], "fusion": [16, 12], "decoder": [8, 6], "regressor": [16, 8]}
@@ -26,7 +26,7 @@ def twin_networks(widths=NARROW, scrambled_norms=False):
 
 
 def pairs_of(source, count):
-    return source.stack([source.sample(index, Draws("test", index)) for index in range(count)])
+    return source.stack([source.sample(index, SampleRng("test", index)) for index in range(count)])
 
 
 class Pairs:

@@ -13,7 +13,7 @@ from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.config.loading import finish_config
 from dstrain.data.loader import BatchLayout, TrainLoader
-from dstrain.solver.assembly import assemble
+from dstrain.solver.task_and_data import build_task_and_data
 from dstrain.tasks import TASKS
 from support.launch import OPTIMIZERS, config
 from support.zoo import rank
@@ -60,9 +60,9 @@ class Stoppable:
         self._strike(self.place)
         return super().features(images)
 
-    def after_update(self, step, weights):
+    def before_update(self, micro_batches, step):
         self._strike(f"update {step.index + 1}")
-        super().after_update(step, weights)
+        super().before_update(micro_batches, step)
 
 
 for _method in METHODS:
@@ -85,12 +85,12 @@ def settings(method, layout="zero0", noisy=False, **changes):
 
 
 def built(tree):
-    return assemble(finish_config(tree, [], "test"), pretrained=False)
+    return build_task_and_data(finish_config(tree, [], "test"), pretrained=False)
 
 
-def updates(assembly, count=STEPS, batch=8, micro=8):
+def updates(data, count=STEPS, batch=8, micro=8):
     loader = TrainLoader(
-        assembly.train_set, BatchLayout(0, 1, batch, micro), seed=0, device=torch.device("cpu"), num_workers=0
+        data.train_set, BatchLayout(0, 1, batch, micro), seed=0, device=torch.device("cpu"), num_workers=0
     )
     return [list(update.micro_batches) for update in loader.updates(0, count)]
 
@@ -124,12 +124,12 @@ def embed(encoder, images):
 
 def train_plainly(method):
     """A contrastive method on whole batches, from the task's starting values. Returns its state and its losses."""
-    assembly = built(settings(method))
-    task, params, losses = assembly.task, METHODS[method], []
+    data = built(settings(method))
+    task, params, losses = data.task, METHODS[method], []
     encoder = nn.ModuleDict({"model": task.model, "neck": task.neck})
     optimizer, key = torch.optim.SGD(encoder.parameters(), **OPTIMIZERS["sgd"]), copy.deepcopy(encoder)
     queue = list(getattr(task, "queue", []))
-    for (batch,) in updates(assembly):
+    for (batch,) in updates(data):
         if method == "simclr":
             loss = nt_xent(*embed(encoder, batch.images).chunk(2), params["temperature"])
         elif method == "moco":

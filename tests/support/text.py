@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 
-from dstrain.models.from_hf import hf_recipe
+from dstrain.models.from_hf import hf_target
 from dstrain.tasks.lm.task import LanguageModelling
 from dstrain.tasks.lm.tokenizer import byte_tokenizer
 
@@ -36,7 +36,7 @@ def chat_tokenizer(template=TEMPLATE):
 
 def build(name, params=None, **task_params):
     torch.manual_seed(0)
-    return LanguageModelling(hf_recipe("model", str(name), params or {}).build(), **task_params)
+    return LanguageModelling(hf_target("model", str(name), params or {}).build(), **task_params)
 
 
 def stock(architecture, params):

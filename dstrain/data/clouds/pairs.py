@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
 from dstrain.config.schema import Count, NonNegative
-from dstrain.data.order import Draws
+from dstrain.data.sampler import SampleRng
 from dstrain.data.source import Derived, Source
 from dstrain.errors import UserError
 
@@ -60,7 +60,7 @@ class PairSet(Source):
     def fingerprint(self) -> dict[str, str | int]:
         return {"samples": len(self), "shapes": self.content_hash()}
 
-    def sample(self, index: int, draws: Draws, side: int | None = None) -> Pair:
+    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Pair:
         turn = Rotation.from_euler("XYZ", [draws.uniform(0, self.max_angle) for _ in range(3)], degrees=True)
         matrix, shift = turn.as_matrix(), np.array([draws.uniform(-self.max_shift, self.max_shift) for _ in range(3)])
         far_point = np.array([draws.uniform() for _ in range(3)]) + (FAR if draws.chance(0.5) else -FAR)
@@ -106,8 +106,8 @@ class PairSet(Source):
 class FixedPairs(Derived):
     """Each pair follows from its index alone, so that runs with different seeds are measured on the same pairs."""
 
-    def sample(self, index: int, draws: Draws, side: int | None = None) -> Pair:
-        return self.base.sample(index, Draws("fixed pair", index))
+    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Pair:
+        return self.base.sample(index, SampleRng("fixed pair", index))
 
     def stack(self, samples: list[Pair]) -> list[torch.Tensor]:
         return self.base.stack(samples)

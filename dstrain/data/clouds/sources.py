@@ -9,7 +9,6 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from dstrain.config.schema import Count, Natural, Patterns
-from dstrain.data.cache import PixelCache, cache_budget
 from dstrain.data.clouds import modelnet
 from dstrain.data.clouds.files import (
     SHAPE_SUFFIXES,
@@ -21,8 +20,9 @@ from dstrain.data.clouds.files import (
 from dstrain.data.clouds.pairs import PairSet
 from dstrain.data.contents import CONTENTS, digest_of_files
 from dstrain.data.hashing import digest
+from dstrain.data.images.cache import PixelCache, cache_budget
 from dstrain.data.listing import files_below
-from dstrain.data.order import Draws
+from dstrain.data.sampler import SampleRng
 from dstrain.errors import UserError
 
 POOL = 8
@@ -144,7 +144,7 @@ class SyntheticShapes(CachedShapes):
         self.set_up([f"shape {number}" for number in range(self.count)])
 
     def surface(self, number: int, count: int) -> np.ndarray:
-        random = np.random.default_rng(Draws("shape", self.seed, number).below(2**64))
+        random = np.random.default_rng(SampleRng("shape", self.seed, number).below(2**64))
         parts, centre = [], np.zeros(3)
         for directions in np.array_split(random.normal(size=(count, 3)), random.integers(3, 6)):
             unit = directions / np.linalg.norm(directions, ord=random.choice([2, np.inf]), axis=1, keepdims=True)

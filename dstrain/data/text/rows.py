@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dstrain.data.order import Draws
+from dstrain.data.sampler import SampleRng
 from dstrain.data.source import Source
 from dstrain.data.text.cache import Entry
-from dstrain.ops.head_loss import IGNORED
+from dstrain.kernels.head_loss import IGNORED
 
 _LEAST_PADDED = 1024
 
@@ -70,7 +70,7 @@ class PackedText(Source):
         pieces = self._pieces[self._rows[row] : self._rows[row + 1]].tolist()
         return [self._tokens[start : start + size + 1] for start, size in pieces]
 
-    def sample(self, index: int, draws: Draws, side: int | None = None) -> list[np.ndarray]:
+    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> list[np.ndarray]:
         return self.documents(index)
 
     def stack(self, samples: list[list[np.ndarray]]) -> Rows:

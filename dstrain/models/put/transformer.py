@@ -66,7 +66,7 @@ class TokenPredictor(nn.Module):
     def forward(self, features: Tensor, hole_shares: Tensor) -> Tensor:
         x = self.embed(features) + self.position
         if self.hole is not None:  # without it, a hole looks just like a black region
-            x = x + hole_shares[..., None] * self.hole
+            x = x + hole_shares[..., None].to(x.dtype) * self.hole
         for block in self.blocks:
             x = block(x, self.nearness)
         return self.head(self.norm(x))

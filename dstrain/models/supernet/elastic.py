@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dstrain.kernels.depthwise import depthwise_conv2d
+from dstrain.kernels.depthwise.layer import SMALLEST_KERNEL
 from dstrain.models.supernet.blueprint import BlockKind, BlockShape, Blueprint, ConvShape, blueprint_of, envelope
 from dstrain.models.supernet.design import Design
 from dstrain.models.supernet.plain import Block, ConvNorm, Network, after_stem, pooled, resized
 from dstrain.models.supernet.space import Space
-from dstrain.ops.depthwise import depthwise_conv2d
-from dstrain.ops.depthwise.layer import SMALLEST_KERNEL
 
 
 def part_of(shared: Tensor, shape: Sequence[int]) -> Tensor:

@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from dstrain.checkpoint.location import Location
 from dstrain.config.sizes import in_units
+from dstrain.distributed import ranks
 from dstrain.errors import RunError, UserError
-from dstrain.ops import ranks
 from dstrain.solver.planning.options import MARGIN, Option
 from dstrain.solver.planning.planner import Planner, shortfall, table
 

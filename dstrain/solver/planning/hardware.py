@@ -1,4 +1,4 @@
-"""The memory that a rank may use, and round figures for its speed by which layouts are ranked."""
+"""The memory that a rank may use, and round figures for its speed."""
 
 import platform
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from dstrain.distributed import ranks
 from dstrain.engine.start import free_host_memory
-from dstrain.ops import ranks
 
 # CUDA's context, NCCL's buffers and the libraries' workspaces.
 _GPU_RESERVE = 2 * 2**30
@@ -30,11 +30,6 @@ class Hardware:
     @property
     def bandwidth(self) -> float:
         return 2e12 if self.on_gpu else 2e10
-
-    @property
-    def link(self) -> float:
-        """Bytes per second between ranks."""
-        return (1e11 if self.ranks <= 8 else 2.5e10) if self.on_gpu else 1e9
 
 
 def this_hardware(device: torch.device, limit: int | None, weight_bytes: int = 0) -> Hardware:

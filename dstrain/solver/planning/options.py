@@ -1,9 +1,10 @@
-"""For one layout, the memory and time of each micro-batch and amount of recomputation."""
+"""For one layout, the memory that each micro-batch and amount of recomputation needs."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from dstrain.engine.footprint import Elements, Footprint
+from dstrain.engine.footprint import Footprint
 from dstrain.engine.layout import Layout
 from dstrain.engine.prepare import Compilation
 from dstrain.solver.planning.hardware import Hardware
@@ -19,12 +20,8 @@ _LATER_LIBRARIES = 120 * 2**20
 _HOLES = 0.15
 _LEAST_SAVE_BUFFER = 64 * 2**20
 _SECONDS_PER_CALL = 2e-5
-_SECONDS_PER_HOOK = (0, 5e-5, 1e-4, 5e-4)
-_PCIE, _HOST_OPTIMIZER_RATE = 2e10, 1e9
-_WAITING_FOR_HOST, _PAGE_FAULTS = 1.15, 1.2
-_STEADY_BATCH_NORM = 16
-# What compiling leaves of the memory traffic and of the launches.
-_FUSED = 0.4
+# A forward pass with fewer operations leaves a GPU partly idle.
+_BUSY_FLOPS = 1e12
 # A CUDA graph needs the model compiled whole, which takes too long for one with more operators.
 _MOST_REPLAYED_CALLS = 1500
 
@@ -41,9 +38,22 @@ class Option:
     host: int
     save_buffer: int
     seconds: float
+    """A rough time for one update."""
     fits: bool
     half_weights: bool = False
     compilation: Compilation = "none"
+    recomputed_tenths: int = 0
+    """How much of the activations `auto` has chosen to recompute."""
+    small_micro_batch: bool = False
+    """Whether the micro-batch is cut so far that it changes BatchNorm's statistics, or leaves a GPU idle."""
+
+    @property
+    def preference(self) -> tuple[float, ...]:
+        """Lower is better. Options that tie keep their order: the lower stage first, then the larger micro-batch."""
+        if not self.fits:
+            return 1, self.peak
+        shortfall = 1 / self.micro_batch_size if self.small_micro_batch else 0
+        return 0, self.deepspeed.endswith("offload"), shortfall, self.recomputed_tenths
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,6 @@ class Costs:
     name: str
     layout: Layout
     state: Footprint
-    parts: list[Elements]
     workload: Workload
     hardware: Hardware
     share: int
@@ -66,16 +75,19 @@ class Costs:
     def option(self, micro: int, asked: Checkpointing | Literal["auto"]) -> Option:
         """With `auto`, as little is recomputed as fits."""
         if asked != "auto":
-            return self._priced(micro, asked)
-        if (plain := self._priced(micro, "none")).fits or not self.workload.passes:
+            return self._with_recomputation(micro, asked)
+        if (plain := self._with_recomputation(micro, "none")).fits or not self.workload.passes:
             return plain
         room = self.hardware.memory / MARGIN - self._at_rest() - self._in_pass(micro) - _LEAST_SAVE_BUFFER
         activations = self.workload.activations(micro)
         least = activations.least if room > 0 or micro <= 2 else activations.peak()  # which is quicker to find
         budget = int(max(room // 2**20, least // 2**20 + 1)) * 2**20
-        return self._priced(micro, budget) if budget < activations.peak() else plain
+        if budget >= activations.peak():
+            return plain
+        tenths = math.ceil(10 - 10 * budget / activations.peak())
+        return replace(self._with_recomputation(micro, budget), recomputed_tenths=tenths)
 
-    def _priced(self, micro: int, recomputation: Checkpointing) -> Option:
+    def _with_recomputation(self, micro: int, recomputation: Checkpointing) -> Option:
         """A CPU is faster if its heap keeps what is freed, but it takes more memory."""
         frugal = self.hardware.on_gpu or self.limited or self.layout.stage == 3
         if not frugal and (ample := self._with_heap(micro, recomputation, lean=False)).fits:
@@ -98,7 +110,7 @@ class Costs:
             peak = peak + saving if self.saves_midway else max(peak, self._at_rest() + saving)
         host = state.host + saving if hardware.on_gpu else 0
         replays = recomputation == "none" and 2 * peak < hardware.memory and self._is_bound_by_launches(micro)
-        seconds = self._seconds(micro, 1 - activations / stored if stored else 0, replays)
+        is_idle = hardware.on_gpu and self.workload.flops * micro / self.workload.samples < _BUSY_FLOPS
         return Option(
             deepspeed=self.name,
             micro_batch_size=micro,
@@ -109,17 +121,18 @@ class Costs:
             peak=peak,
             host=host,
             save_buffer=save_buffer,
-            seconds=seconds * (_PAGE_FAULTS if lean and not hardware.on_gpu else 1),
+            seconds=3 * self.share / micro * max(self._forward_seconds(micro), self._launch_seconds),
             fits=peak * MARGIN <= hardware.memory + 1 and host <= hardware.host_memory,
             half_weights=self.layout.precision.half_weights,
             compilation="cuda graph" if replays else "blocks" if self.compiled else "none",
+            small_micro_batch=micro < self.share and (self.has_batch_norm or is_idle),
         )
 
     def _is_bound_by_launches(self, micro: int) -> bool:
         """Whether one GPU would wait for the host to launch its kernels, and a CUDA graph can do that in its place."""
-        calls = len(self.workload.operators)
         suits = self.may_replay and self.layout.stage == 0 and not self._accumulates(micro)
-        return suits and 0 < calls <= _MOST_REPLAYED_CALLS and calls * _SECONDS_PER_CALL > self._forward_seconds(micro)
+        is_short = len(self.workload.operators) <= _MOST_REPLAYED_CALLS
+        return suits and is_short and self._launch_seconds > self._forward_seconds(micro)
 
     def _accumulates(self, micro: int) -> bool:
         return micro < self.share or self.workload.passes > 1
@@ -136,23 +149,8 @@ class Costs:
     def _forward_seconds(self, micro: int) -> float:
         hardware, workload = self.hardware, self.workload
         arithmetic = workload.flops * micro / workload.samples / hardware.flops(self.layout.precision.name)
-        return arithmetic + workload.traffic(micro) * (_FUSED if self.compiled else 1) / hardware.bandwidth
+        return arithmetic + sum(workload.activations(micro).sizes) / hardware.bandwidth
 
-    def _seconds(self, micro: int, dropped: float, replays: bool) -> float:
-        """A round figure for one update, good only for ranking."""
-        hardware, workload, zero, stage = self.hardware, self.workload, self.layout.zero, self.layout.stage
-        forward, tensors = self._forward_seconds(micro), sum(part.tensors for part in self.parts)
-        launches = 3 * len(workload.operators) * (0 if replays else _FUSED if self.compiled else 1)
-        overhead = launches * _SECONDS_PER_CALL + tensors * _SECONDS_PER_HOOK[stage]
-        count, trained = self.share // micro, sum(part.trained for part in self.parts)
-        width, gradient_width = self.layout.widths
-        gradients, weights = gradient_width * trained, width * sum(part.total for part in self.parts)
-        sent = (2 * gradients, 2 * gradients, (count + 1) * gradients, count * (gradients + 2 * weights))[stage]
-        seconds = count * (forward * (3 + dropped**2) + overhead) + sent * (1 - 1 / hardware.ranks) / hardware.link
-        if "offload_optimizer" in zero:
-            moved = count * (gradients + 2 * weights * ("offload_param" in zero)) + gradients
-            seconds += (moved / _PCIE + trained / _HOST_OPTIMIZER_RATE) / hardware.ranks
-            seconds *= _WAITING_FOR_HOST
-        # Fewer samples change BatchNorm's statistics and so the result, which recomputation never does.
-        noisy = self.has_batch_norm and micro < self.share
-        return seconds * (1 if not noisy else 1.15 if micro >= _STEADY_BATCH_NORM else 2)
+    @property
+    def _launch_seconds(self) -> float:
+        return len(self.workload.operators) * _SECONDS_PER_CALL

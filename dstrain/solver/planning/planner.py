@@ -8,19 +8,19 @@ from torch import nn
 from dstrain.config.schema import Config
 from dstrain.config.sizes import in_units
 from dstrain.data.source import Source
-from dstrain.engine.blocks import repeated_blocks
+from dstrain.distributed import ranks
 from dstrain.engine.footprint import Elements, Footprint, footprint
 from dstrain.engine.layout import Layout
 from dstrain.engine.sharded_build import is_hollow
 from dstrain.errors import first_line
-from dstrain.ops import ranks
-from dstrain.ops.batch_norm import batch_norms
-from dstrain.solver.assembly import Assembly
-from dstrain.solver.batches import batch_layout, run_length
-from dstrain.solver.optimizers import Part, state_slots
+from dstrain.kernels.batch_norm import batch_norms
+from dstrain.models.blocks import repeated_blocks
+from dstrain.optim.optimizers import parts_of, state_slots
+from dstrain.solver.batches import largest_micro_batch, run_length
 from dstrain.solver.planning.hardware import Hardware
 from dstrain.solver.planning.options import MARGIN, Costs, Option
 from dstrain.solver.planning.workload import Workload, measure, sample_batch
+from dstrain.solver.task_and_data import TaskAndData
 from dstrain.tasks import Step, Task
 from dstrain.tasks.base import MAIN, outside_parts
 
@@ -33,8 +33,7 @@ _SECONDS_TO_COMPILE, _COMPILING_SAVES = 15, 0.25
 @dataclass(frozen=True)
 class Planner:
     config: Config
-    assembly: Assembly
-    parts: dict[str, Part]
+    data: TaskAndData
     layout: Layout
     hardware: Hardware
     _workloads: dict[bool, Workload] = field(default_factory=dict)
@@ -46,7 +45,7 @@ class Planner:
             found.append(self._best(self._costs(name, self._layout(name))))
             if self.is_plain(found[0]) and not every_layout:
                 break
-        return sorted(found, key=_rank)
+        return sorted(found, key=lambda option: option.preference)
 
     def layout_of(self, option: Option) -> Layout:
         return self._bundled(option.deepspeed).with_half_weights(option.half_weights or self.layout.weights == "half")
@@ -72,7 +71,7 @@ class Planner:
         names = (
             [*(sharded or ["zero0"]), "zero2_offload", "zero3_offload"] if self.hardware.on_gpu else ["zero0", *sharded]
         )
-        has_empty_weight = not all(weight.numel() for weight in self.assembly.task.parameters())
+        has_empty_weight = not all(weight.numel() for weight in self.data.task.parameters())
         below_three = has_empty_weight or self.workload(self._layout("zero0")).gradient_order == 2
         return [name for name in names if not (below_three and name.startswith("zero3"))]
 
@@ -85,18 +84,18 @@ class Planner:
         whole, half = layout.with_half_weights(False), layout.with_half_weights(True)
         if layout.weights != "auto":
             return layout
-        if not (layout.stage == 3 or _is_from_transformers(self.assembly.task.model)) or self.workload(half).written:
+        if not (layout.stage == 3 or _is_from_transformers(self.data.task.model)) or self.workload(half).written:
             return whole
         return whole if self.workload(half).failure and not self.workload(whole).failure else half
 
     def _compiles(self, costs: Costs) -> bool:
         """`auto` compiles on GPUs if the time that it saves pays for compiling each kind of block."""
-        solver, task = self.config.solver, self.assembly.task
+        solver, task = self.config.solver, self.data.task
         if solver.compile != "auto":
             return solver.compile
         talks = self.hardware.ranks > 1 and costs.has_batch_norm and (solver.sync_bn or task.sync_bn)
         # A user's own samples may change in shape. The kernels would then depend on the shapes seen since the start.
-        unrepeatable = solver.deterministic and not isinstance(self.assembly.train_set, Source)
+        unrepeatable = solver.deterministic and not isinstance(self.data.train_set, Source)
         unusual = costs.workload.written or costs.workload.gradient_order
         if not (self.hardware.on_gpu and task.static_graph) or talks or unrepeatable or unusual:
             return False
@@ -106,16 +105,16 @@ class Planner:
         return _COMPILING_SAVES * seconds > _SECONDS_TO_COMPILE * (1 + len(kinds))
 
     def _updates(self) -> float:
-        if not hasattr(dataset := self.assembly.train_set, "__len__"):
+        if not hasattr(dataset := self.data.train_set, "__len__"):
             return self.config.solver.max_iterations or math.inf
         return run_length(self.config, len(dataset))[1]
 
     def micro_batches(self) -> list[int]:
-        loader, group = self.config.dataloader, self.assembly.task.sample_group
-        largest = batch_layout(loader, group, self.hardware.ranks).micro_batch_size
+        loader, group = self.config.dataloader, self.data.task.sample_group
+        largest = largest_micro_batch(loader, self.layout.dims, group)
         if loader.micro_batch_size != "auto":
             return [largest]
-        least = 2 if batch_norms(self.assembly.task) and largest > 1 else 1
+        least = 2 if batch_norms(self.data.task) and largest > 1 else 1
         return [size for size in range(largest, least - 1, -1) if largest % size == 0 and size % group == 0]
 
     def _best(self, costs: Costs) -> Option:
@@ -126,23 +125,22 @@ class Planner:
             sizes = [size for size in sizes if costs.workload.activations(size).least <= budget] or sizes[-1:]
         for micro in sizes:
             found.append(option := costs.option(micro, solver.activation_checkpointing))
-            if option.fits and option.activation_checkpointing == "none":
+            if option.fits and not option.recomputed_tenths:
                 break  # a smaller one is only slower
-        return min(found, key=_rank)
+        return min(found, key=lambda option: option.preference)
 
     def _costs(self, name: str, layout: Layout) -> Costs:
-        config, task, count = self.config, self.assembly.task, self.hardware.ranks
-        elements = {part: Elements.of(module) for part, module in task.parts().items()}
+        config, task, count = self.config, self.data.task, self.hardware.ranks
         state = Footprint(sum(tensor.nbytes for tensor in [*outside_parts(task).values(), *task.buffers()]))
-        for part, counted in elements.items():
-            slots, averaged = state_slots(self.parts[part].optimizer), part == MAIN and bool(config.solver.ema)
+        for part, settings in parts_of(config.solver).items():
+            counted = Elements.of(task.parts()[part])
+            slots, averaged = state_slots(settings.optimizer), part == MAIN and bool(config.solver.ema)
             state += footprint(counted, layout.zero, count, *layout.widths, slots, averaged, not self.hardware.on_gpu)
         share = (config.dataloader.global_batch_size or 0) // count
         costs = Costs(
             name,
             layout,
             state,
-            list(elements.values()),
             self.workload(layout),
             self.hardware,
             share,
@@ -158,15 +156,15 @@ class Planner:
         return replace(costs, compiled=True, may_replay=may_replay) if self._compiles(costs) else costs
 
     def _saves_midway(self) -> bool:
-        solver, dataset = self.config.solver, self.assembly.train_set
+        solver, dataset = self.config.solver, self.data.train_set
         if not (solver.max_iterations and hasattr(dataset, "__len__")):
             return True
         epoch, total = run_length(self.config, len(dataset))
         return total > (solver.save_iterations or min(epoch, 100))
 
     def _measure(self, layout: Layout) -> Workload:
-        task, loader = self.assembly.task, self.config.dataloader
-        dataset = self.assembly.val_set if self.assembly.train_set is None else self.assembly.train_set
+        task, loader = self.data.task, self.config.dataloader
+        dataset = self.data.val_set if self.data.train_set is None else self.data.train_set
         samples = min(math.lcm(2, task.sample_group), self.micro_batches()[0])
         step = Step(self.config.solver.max_iterations or _FAR_STEP, 0, self.config.seed)  # late losses have begun
         weights = list(task.parameters())
@@ -186,12 +184,8 @@ def _is_from_transformers(model: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in kinds)
 
 
-def _rank(option: Option) -> tuple[bool, float]:
-    return not option.fits, option.seconds if option.fits else option.peak
-
-
 def table(options: list[Option]) -> str:
-    header = ["layout", "micro-batch", "recomputation", "model state", "activations", "peak", "host", "time"]
+    header = ["layout", "micro-batch", "recomputation", "model state", "activations", "peak", "host", "fits"]
     rows = [header] + [
         [
             option.deepspeed,
@@ -199,7 +193,7 @@ def table(options: list[Option]) -> str:
             in_units(kept) if isinstance(kept := option.activation_checkpointing, int) else kept,
             *(in_units(size) for size in (option.model_state, option.activations, option.peak)),
             in_units(option.host) if option.host else "-",
-            f"{option.seconds / options[0].seconds:.2f}×" if option.fits else "too large",
+            "yes" if option.fits else "no",
         ]
         for option in options
     ]

@@ -5,10 +5,10 @@ import math
 
 from dstrain.config.sizes import in_units
 from dstrain.engine.activations import Recomputation
-from dstrain.engine.blocks import repeated_blocks, split_into_regions
 from dstrain.engine.prepare import Preparation
 from dstrain.engine.weight_writes import keeps_writes, refusal
 from dstrain.errors import UserError
+from dstrain.models.blocks import repeated_blocks, split_into_regions
 from dstrain.solver.planning.options import Option
 from dstrain.solver.planning.planner import Planner
 from dstrain.solver.planning.workload import Workload
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def preparation_for(planner: Planner, plan: Option, *, resumed: bool) -> Preparation:
     """A run that is `resumed` goes on even if its budget can no longer be met."""
-    task, solver, layout = planner.assembly.task, planner.config.solver, planner.layout
+    task, solver, layout = planner.data.task, planner.config.solver, planner.layout_of(plan)
     workload = planner.workload(layout)
     if lost := [name for name in sorted(workload.written) if not keeps_writes(layout, task.get_parameter(name))]:
         raise refusal(lost, layout)

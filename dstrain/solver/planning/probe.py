@@ -18,6 +18,7 @@ from dstrain.engine.activations import Call
 from dstrain.engine.weight_writes import storage_of, written_by
 
 _LARGEST_REAL_ELEMENTS = 2**20
+_NORMS = (torch.ops.aten.native_layer_norm.default, torch.ops.aten.native_group_norm.default)
 
 
 @dataclass(eq=False)
@@ -118,6 +119,13 @@ class Probe(TorchDispatchMode):
         """What follows from the batch alone is really computed, so that code may branch on it."""
         if operator is torch.ops.aten._grouped_mm.default and isinstance(args[1], FakeTensor):
             return args[1].new_empty(args[0].shape[-2], args[1].shape[-1])  # torch's own fake knows only bf16
+        if (
+            operator in _NORMS
+            and args[0].is_cpu
+            and args[0].itemsize > min(a.itemsize for a in args if torch.is_tensor(a))
+        ):
+            # The CPU's kernels refuse this, but their fakes do not. The plan then keeps fp32 weights.
+            raise RuntimeError("a norm layer with half-precision weights gets an fp32 input")
         shape = args[0] if args and isinstance(args[0], list) and all(type(n) is int for n in args[0]) else []
         large = torch.Size(shape).numel() > _LARGEST_REAL_ELEMENTS
         with self._fakes if self._fakes and large else nullcontext():

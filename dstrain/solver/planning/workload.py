@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 
-from dstrain.data.order import Draws
 from dstrain.data.reading import global_generators_kept, read_batch, source_of
+from dstrain.data.sampler import SampleRng
 from dstrain.data.transfer import map_tensors
+from dstrain.distributed.parallel_dims import ParallelDims
 from dstrain.engine.activations import Activations
-from dstrain.engine.blocks import repeated_blocks, split_into_regions
 from dstrain.engine.layout import Layout
 from dstrain.engine.prepare import swap_layers
-from dstrain.ops.head_loss import CHUNK_LOGITS
+from dstrain.kernels.head_loss import CHUNK_LOGITS
+from dstrain.models.blocks import repeated_blocks, split_into_regions
 from dstrain.solver.planning.probe import Probe
 from dstrain.tasks import Step, Task
 from dstrain.tasks.base import outside_parts
@@ -64,15 +65,12 @@ class Workload:
         chunk = min(self.logits * micro // self.samples, CHUNK_LOGITS["cuda" if on_gpu else "cpu"])
         return largest + (8 if on_gpu else 4) * chunk + self.batch_bytes * micro // self.samples
 
-    def traffic(self, micro: int) -> int:
-        return 2 * sum(self.activations(micro).sizes)
-
 
 def sample_batch(task: Task, dataset: Any, count: int, side: int | None, device: torch.device) -> Any:
     if (made_up := task.sample_batch(dataset, count)) is not None:
         return map_tensors(lambda tensor: tensor.to(device), made_up)
     source = source_of(dataset)
-    picks = [(index % len(source), Draws("plan", index)) for index in range(count)]
+    picks = [(index % len(source), SampleRng("plan", index)) for index in range(count)]
     return source.finish(read_batch(source, picks, replace=True, side=side).to(device))
 
 
@@ -82,7 +80,7 @@ def measure(task: Task, batch: Any, samples: int, step: Step, layout: Layout, *,
     map_tensors(given.append, batch)
     batch_bytes, parts = sum(tensor.nbytes for tensor in given), list(task.parts().values())
     with _stand_ins(task, layout, fakes), global_generators_kept():
-        swap_layers(task.train(), layout, sync_bn=False)
+        swap_layers(task.train(), replace(layout, dims=ParallelDims()), sync_bn=False)
         outside = outside_parts(task)
         weights = {name: weight for name, weight in task.named_parameters() if name not in outside}
         probe = Probe(fakes, list(weights.values()))

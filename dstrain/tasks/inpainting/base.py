@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from dstrain.data.crop import Size
-from dstrain.data.masks import Masks
+from dstrain.data.images.crop import Size
+from dstrain.data.images.masks import Masks
 from dstrain.tasks.base import Task
 from dstrain.tasks.inpainting.data import MaskedImages, Masking
 

@@ -9,13 +9,13 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count, Fraction, Natural, NonNegative, Section
-from dstrain.data.crop import Size
-from dstrain.data.masks import Masks
+from dstrain.data.images.crop import Size
+from dstrain.data.images.masks import Masks
+from dstrain.distributed import ranks
 from dstrain.errors import UserError
 from dstrain.models.put.codebook import Usage
 from dstrain.models.put.codec import PatchCodec, Reconstruction, black_out
 from dstrain.models.put.discriminator import Discriminator
-from dstrain.ops import ranks
 from dstrain.tasks.base import MAIN, Loss, Pass, Step, WholeWeights
 from dstrain.tasks.inpainting import metrics
 from dstrain.tasks.inpainting.base import PREVIEWED, Inpainting
@@ -81,7 +81,9 @@ class CodecTraining(Inpainting):
 
     def before_update(self, micro_batches: Sequence[Batch], step: Step) -> None:
         shares = torch.cat([(~batch.known).float().mean(dim=(1, 2, 3)) for batch in micro_batches])
-        step.kept["hole_share"] = (ranks.all_sum(shares.mean()) / ranks.world_size()).clamp(min=LEAST_HOLE_SHARE)
+        step.kept["hole_share"] = (ranks.all_sum(shares.mean()) / self.solver.dims.data_size).clamp(
+            min=LEAST_HOLE_SHARE
+        )
         step.kept["early"] = step.index < self.late_losses_from
 
     def passes(self, step: Step) -> list[Pass]:

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.weights import Weights, open_weights
 from dstrain.config.schema import Count, Fraction, Natural, Positive
-from dstrain.data.crop import Size
-from dstrain.data.masks import Colour, Masks
+from dstrain.data.images.crop import Size
+from dstrain.data.images.masks import Colour, Masks
+from dstrain.distributed import ranks
 from dstrain.errors import UserError
 from dstrain.models.put.codec import black_out, sizes_in
 from dstrain.models.put.sampling import Candidates, Sampling, complete
 from dstrain.models.put.transformer import UqTransformer
-from dstrain.ops import ranks
 from dstrain.tasks.base import MAIN, Loss, Step, WholeWeights
 from dstrain.tasks.inpainting import metrics
 from dstrain.tasks.inpainting.base import PREVIEWED, Inpainting

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from dstrain.data.contents import CONTENTS, digest_of_files
-from dstrain.data.crop import Size
-from dstrain.data.images import ImageSet
-from dstrain.data.masks import Masks
-from dstrain.data.order import Draws
+from dstrain.data.images.base import ImageSet
+from dstrain.data.images.crop import Size
+from dstrain.data.images.masks import Masks
 from dstrain.data.reading import source_of
+from dstrain.data.sampler import SampleRng
 from dstrain.data.source import Derived
 from dstrain.errors import UserError
 
@@ -55,9 +55,9 @@ class MaskedImages(Derived):
         if masking.short_side and not (self.built_in and masking.short_side >= max(self.size)):
             raise UserError(f"task.params.short_side needs a built-in image source, and at least {max(self.size)}.")
 
-    def sample(self, index: int, draws: Draws, side: int | None = None) -> tuple[Any, ...]:
+    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> tuple[Any, ...]:
         masking, image = self.masking, self._image(index, draws)
-        draws = Draws("masks", index) if masking.fixed else draws
+        draws = SampleRng("masks", index) if masking.fixed else draws
 
         def known() -> np.ndarray:
             return ~masking.masks.draw(self.files, self.size, self.patch, draws)[None]
@@ -80,7 +80,7 @@ class MaskedImages(Derived):
         contents = {f"masks' {CONTENTS}": digest_of_files(self.files)} if self.files else {}
         return super().fingerprint() | {"mask files": len(self.files)} | contents
 
-    def _image(self, index: int, draws: Draws) -> Any:
+    def _image(self, index: int, draws: SampleRng) -> Any:
         if not self.built_in:
             image = _own_image(self.base.sample(index, draws))
             if image.shape[1:] != self.size:

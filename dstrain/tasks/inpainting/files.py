@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dstrain.data.decode import read_image
-from dstrain.data.files import image_files
-from dstrain.data.masks import Colour, read_mask, resize_mask
+from dstrain.data.images.decode import read_image
+from dstrain.data.images.files import image_files
+from dstrain.data.images.masks import Colour, read_mask, resize_mask
 from dstrain.data.reading import cause_of
 from dstrain.errors import UserError, name_some
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from dstrain.data import crop
+from dstrain.data.images import crop
 from dstrain.models.put.sampling import Sampling, complete
 from dstrain.models.put.transformer import UqTransformer
 from dstrain.tasks.inpainting.data import zero_to_one

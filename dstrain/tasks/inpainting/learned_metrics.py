@@ -6,8 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from dstrain.distributed import ranks
 from dstrain.errors import UserError, needing_extra
-from dstrain.ops import ranks
 
 LearnedMetric = Literal["fid", "lpips"]
 

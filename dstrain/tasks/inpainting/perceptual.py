@@ -36,11 +36,11 @@ class PerceptualLosses(nn.Module):
     def __init__(self, settings: Perceptual) -> None:
         from timm.models import create_feature_extractor
 
-        from dstrain.models.from_timm import timm_recipe
+        from dstrain.models.from_timm import timm_target
 
         super().__init__()
         name = settings.target.removeprefix("timm:")
-        model = timm_recipe(_KEY, name, {"pretrained": not settings.weights}).build().eval()
+        model = timm_target(_KEY, name, {"pretrained": not settings.weights}).build().eval()
         published = name.partition(".")[0] == "vgg19"
         self.content_layers = settings.content_layers or (VGG19_CONTENT if published else _stages(model))
         self.style_layers = settings.style_layers or (VGG19_STYLE if published else _stages(model))

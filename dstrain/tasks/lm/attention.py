@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from dstrain.errors import UserError
-from dstrain.ops.document_attention import document_attention
+from dstrain.kernels.document_attention import document_attention
 
 PACKED = "dstrain_packed"
 _EXTRA_TERMS = ("s_aux", "sinks", "position_bias", "indices", "block_indices")

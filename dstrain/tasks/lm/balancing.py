@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from dstrain.data.text.rows import Rows
+from dstrain.distributed import ranks
 from dstrain.errors import UserError
-from dstrain.ops import ranks
 
 _USUAL_ARGUMENTS = ["gate_logits", "num_experts", "top_k", "attention_mask"]
 

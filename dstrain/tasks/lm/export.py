@@ -10,12 +10,12 @@ import torch
 
 from dstrain.checkpoint.export import exported_step
 from dstrain.checkpoint.location import Location
-from dstrain.checkpoint.shelf import Shelf
+from dstrain.checkpoint.store import CheckpointStore
 from dstrain.checkpoint.tensor_file import Entry, as_bytes, header, in_file_order
 from dstrain.checkpoint.weights import Weights, open_weights
+from dstrain.distributed import ranks
 from dstrain.errors import RunError, StopRequestedError, UserError
 from dstrain.models.from_hf import Origin
-from dstrain.ops import ranks
 from dstrain.tasks.lm.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, Adapters
 from dstrain.tasks.lm.pretrained import download, read_whole, reader, readers_for
 from dstrain.tasks.services import Services
@@ -41,7 +41,9 @@ class Export:
         output, files = self._solver.output, dict(self._tokenizer_files)
         if self._adapters:
             step = exported_step(output / _WEIGHTS)
-            trained = open_weights(Shelf(output).folder(step or 0))  # which, in a store, is read without a local copy
+            trained = open_weights(
+                CheckpointStore(output).folder(step or 0)
+            )  # which, in a store, is read without a local copy
             origin: Origin = self._model.origin
             if changes_base or not self._has_published_base(trained, origin):
                 self._write_base(trained, output / BASE_FOLDER)

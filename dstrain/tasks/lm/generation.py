@@ -9,8 +9,8 @@ import torch
 
 from dstrain.data.text.encoding import Encoder
 from dstrain.data.text.template import FAILURES
+from dstrain.distributed import ranks
 from dstrain.errors import UserError
-from dstrain.ops import ranks
 
 _OPENING_TOKENS = 16
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dstrain.ops.head_loss import head_loss
+from dstrain.kernels.head_loss import head_loss
 
 _TINY, _HUGE = 2.0**-10, 2.0**20
 

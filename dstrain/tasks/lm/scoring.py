@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from dstrain.data.text.rows import Rows
-from dstrain.ops.dropout import QuickDropout
-from dstrain.ops.head_loss import IGNORED
+from dstrain.kernels.head_loss import IGNORED
 from dstrain.tasks.lm.attention import PACKED
 from dstrain.tasks.lm.head import find_head
 
@@ -81,5 +80,3 @@ def _swap_slow_layers(model: nn.Module) -> None:
         for name, child in list(parent.named_children()):
             if type(child) in (NewGELUActivation, FastGELUActivation):
                 setattr(parent, name, nn.GELU(approximate="tanh"))
-            elif type(child) is nn.Dropout:
-                setattr(parent, name, QuickDropout(child.p).train(child.training))

@@ -1,4 +1,4 @@
-"""Iterative closest points, on poses of seven numbers as in `dstrain.ops.poses`."""
+"""Iterative closest points, on poses of seven numbers as in `dstrain.geometry`."""
 
 import numpy as np
 from scipy.spatial import KDTree

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dstrain import geometry
 from dstrain.models.omnet import Estimate, Masks
-from dstrain.ops import poses
 
 APART_WEIGHT, OVERLAP_WEIGHT = 0.7, 0.3
 
@@ -16,7 +16,7 @@ def loss_terms(
     estimates: Sequence[Estimate], source: Tensor, reference: Tensor, truth: Tensor, overlap_distance: float
 ) -> dict[str, Tensor]:
     with torch.autocast(source.device.type, enabled=False):
-        near = torch.cdist(poses.move(truth, source), reference).lt_(overlap_distance)
+        near = torch.cdist(geometry.move(truth, source), reference).lt_(overlap_distance)
         mask_losses = [
             _mask_loss(logits.to(truth.dtype), labels)
             for estimate in estimates

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from dstrain.ops import poses
+from dstrain import geometry
 
 SCORE_PER_DEGREE = 0.01
 
 
 def error_sums(estimated: Tensor, truth: Tensor, protocol: str) -> dict[str, Tensor | float]:
     estimated, truth = estimated.double(), truth.double()
-    found, true = poses.rotation_matrix(estimated), poses.rotation_matrix(truth)
+    found, true = geometry.rotation_matrix(estimated), geometry.rotation_matrix(truth)
     angles, shifts = _euler_angles(found, protocol) - _euler_angles(true, protocol), (estimated - truth)[:, 4:]
     trace = (found * true).sum(dim=(1, 2))
     return {

@@ -10,12 +10,12 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from dstrain import geometry
 from dstrain.config.schema import NonNegative, Positive
 from dstrain.data.clouds.files import read_points, reading
 from dstrain.data.clouds.pairs import FixedPairs, PairSet
 from dstrain.errors import UserError
 from dstrain.models.omnet import Estimate
-from dstrain.ops import poses
 from dstrain.tasks.base import Loss, Step, Task
 from dstrain.tasks.registration.alignment import align
 from dstrain.tasks.registration.icp import mean_gap
@@ -95,7 +95,7 @@ class Registration(Task):
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
         source, reference, _ = (part[:PREVIEWED_PAIRS] for part in _unpack(batch))
-        moved = poses.move(self._estimates(source, reference)[-1].pose, source)
+        moved = geometry.move(self._estimates(source, reference)[-1].pose, source)
         clouds = zip(*(part.cpu().numpy() for part in (source, moved, reference)), strict=True)
         pictures = np.stack([np.asarray(before_and_after(a, b, c, side=160)) for a, b, c in clouds])
         return {"registration": rearrange(torch.from_numpy(pictures), "pair h w c -> pair c h w") / 255}

@@ -9,11 +9,10 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count
-from dstrain.data.images import ImageSet
-from dstrain.data.order import shuffled
-from dstrain.data.views import UNLABELLED, Subset, Views, ViewsBatch
+from dstrain.data.images.base import ImageSet
+from dstrain.data.images.views import UNLABELLED, Subset, Views, ViewsBatch
+from dstrain.data.sampler import shuffled
 from dstrain.errors import UserError
-from dstrain.ops.class_token import skip_unread_tokens
 from dstrain.tasks.base import MAIN, Task
 from dstrain.tasks.previews import stretched
 from dstrain.tasks.self_supervised.backbone import drop_classifier, feature_width, pooled
@@ -39,7 +38,6 @@ class Pretraining(Task):
     def __init__(self, model: nn.Module, knn: KnnSettings) -> None:
         super().__init__(model)
         drop_classifier(model)
-        skip_unread_tokens(model)
         self.knn = knn
         self._voters: Voters | None = None
         self._training_set_is_labelled = False

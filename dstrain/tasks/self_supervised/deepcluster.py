@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count
-from dstrain.data.views import Views, ViewsBatch
+from dstrain.data.images.views import Views, ViewsBatch
+from dstrain.distributed import ranks
+from dstrain.distributed.gather import scatter_to_all
 from dstrain.errors import UserError
-from dstrain.ops import ranks
-from dstrain.ops.clustering import NO_CLUSTER, cluster_sizes, kmeans, whiten_
-from dstrain.ops.gather import scatter_to_all
 from dstrain.tasks.base import Loss, Step, WholeWeights
 from dstrain.tasks.self_supervised.backbone import show_edges
 from dstrain.tasks.self_supervised.base import DEFAULT_KNN, Pretraining
+from dstrain.tasks.self_supervised.clustering import NO_CLUSTER, cluster_sizes, kmeans, whiten_
 from dstrain.tasks.self_supervised.features import sweep_features
 from dstrain.tasks.self_supervised.knn import KnnSettings
 from dstrain.tasks.self_supervised.necks import cluster_head

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.tensor_file import Entry, as_bytes, header, in_file_order
-from dstrain.data.views import Views, ViewsBatch
+from dstrain.data.images.views import Views, ViewsBatch
+from dstrain.distributed import ranks
+from dstrain.distributed.gather import own_run, scatter_to_all
 from dstrain.errors import UserError
-from dstrain.ops import ranks
-from dstrain.ops.gather import own_run, scatter_to_all
 from dstrain.tasks.services import Services
 
 _PIECE_ROWS = 4096
@@ -45,7 +45,7 @@ def sweep_features(
     def work(batch: ViewsBatch) -> Features:
         return Features(encode(batch.images), batch.labels, batch.indices)
 
-    room, filled = math.ceil(len(views) / ranks.world_size()), 0
+    room, filled = math.ceil(len(views) / solver.dims.data_size), 0
     numbers = torch.empty(2, room, dtype=torch.int64, device=device or solver.device)
     table = Features(numbers.new_empty(room, width, dtype=torch.float32), numbers[0], numbers[1])
     with solver.bar("Features") as show:

@@ -6,9 +6,8 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count
-from dstrain.data.views import Views
+from dstrain.data.images.views import Views
 from dstrain.errors import UserError
-from dstrain.ops.class_token import skip_unread_tokens
 from dstrain.tasks.classification import Classification
 from dstrain.tasks.self_supervised.backbone import classifier_names, feature_width, pooled, show_edges
 from dstrain.tasks.services import Prediction
@@ -24,7 +23,6 @@ class LinearProbe(Classification):
 
     def __init__(self, model: nn.Module, num_classes: Count | None = None, sobel: bool = False) -> None:
         super().__init__(model.requires_grad_(False))
-        skip_unread_tokens(model)
         self.num_classes, self._names = num_classes, classifier_names(model)
         for name in self._names:
             model.get_submodule(name).requires_grad_(True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dstrain.ops.gather import gather
+from dstrain.distributed.gather import gather
 from dstrain.tasks.base import Step
 from dstrain.tasks.self_supervised.losses import unit
 

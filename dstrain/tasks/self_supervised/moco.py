@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count, Fraction, Positive
-from dstrain.data.views import ViewsBatch
-from dstrain.ops import ranks
-from dstrain.ops.batch_norm import batch_norms
-from dstrain.ops.gather import gather
+from dstrain.data.images.views import ViewsBatch
+from dstrain.distributed.gather import gather
+from dstrain.kernels.batch_norm import batch_norms
 from dstrain.tasks.base import MAIN, Loss, Step, WholeWeights
 from dstrain.tasks.self_supervised.backbone import pooled
 from dstrain.tasks.self_supervised.base import DEFAULT_KNN, Pretraining
@@ -65,17 +64,18 @@ class Moco(Pretraining):
         for own, leading in zip(batch_norms(self.key), batch_norms(self.parts()[MAIN]), strict=True):
             own.train(leading.training)  # a frozen one keeps its statistics in both encoders
         images = torch.cat([batch.images.chunk(2)[1] for batch in micro_batches])
-        total = len(images) * ranks.world_size()
-        sharing = ranks.world_size() if self.solver.sync_bn else 1
+        dims = self.solver.dims
+        total = len(images) * dims.data_size
+        sharing = dims.data_size if self.solver.sync_bn else 1
         group = max(total // (self.bn_groups * sharing), self.sample_group)
         step.kept["group"] = group = min(group, len(images) // len(micro_batches))
         order = torch.arange(total, device=images.device)
         if self.bn_groups > 1:
             order = torch.from_numpy(step.random().permutation(total)).to(images.device, non_blocking=True)
-            images = _rows_of_all_ranks(images, order.chunk(ranks.world_size())[ranks.rank()])
+            images = _rows_of_all_ranks(images, order.chunk(dims.data_size)[dims.data_rank])
         keys = gather(self.solver.infer(partial(_embed, self.key, images, group)))[order.argsort()]
         step.kept["all_keys"] = keys
-        step.kept["keys"] = keys.chunk(ranks.world_size())[ranks.rank()].chunk(len(micro_batches))
+        step.kept["keys"] = keys.chunk(dims.data_size)[dims.data_rank].chunk(len(micro_batches))
 
     def loss(self, batch: ViewsBatch, step: Step) -> Loss:
         first, second = batch.images.chunk(2)

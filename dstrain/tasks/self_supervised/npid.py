@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count, Fraction, Positive
-from dstrain.data.views import ViewsBatch
+from dstrain.data.images.views import ViewsBatch
 from dstrain.tasks.base import Loss, Step, WholeWeights
 from dstrain.tasks.self_supervised import memory
 from dstrain.tasks.self_supervised.base import DEFAULT_KNN, Pretraining

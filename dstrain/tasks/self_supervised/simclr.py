@@ -9,11 +9,11 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from dstrain.config.schema import Count, Positive
+from dstrain.data.images.views import ViewsBatch
 from dstrain.data.reading import global_generators_kept
-from dstrain.data.views import ViewsBatch
+from dstrain.distributed import ranks
+from dstrain.distributed.gather import gather
 from dstrain.errors import UserError
-from dstrain.ops import ranks
-from dstrain.ops.gather import gather
 from dstrain.tasks.base import Loss, Step
 from dstrain.tasks.self_supervised.base import DEFAULT_KNN, Pretraining
 from dstrain.tasks.self_supervised.knn import KnnSettings

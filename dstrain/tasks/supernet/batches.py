@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from dstrain.data.images import ImageSet
+from dstrain.data.images.base import ImageSet
+from dstrain.data.images.views import Subset
 from dstrain.data.loader import EvalLoader, auto_workers
-from dstrain.data.order import Draws, shuffled
 from dstrain.data.reading import require_enough_readable, source_of
+from dstrain.data.sampler import SampleRng, shuffled
 from dstrain.data.transfer import HostBatch, concrete, map_tensors
-from dstrain.data.views import Subset
+from dstrain.distributed import ranks
 from dstrain.errors import UserError
-from dstrain.ops import ranks
 from dstrain.tasks.services import Services
 from dstrain.tasks.supernet.settings import Calibration
 
@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 class _Selection(Subset):
     """Its batches are left unfinished: as bytes, images take a quarter of the memory."""
 
-    def sample(self, index: int, draws: Draws, side: int | None = None) -> Any:
-        return super().sample(index, Draws("selected", self.indices[index]), side)
+    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Any:
+        return super().sample(index, SampleRng("selected", self.indices[index]), side)
 
     def finish(self, batch: Any) -> Any:
         return batch
@@ -65,8 +65,6 @@ class HeldBatches:
         workers, local_ranks = self._solver.config.dataloader.num_workers, ranks.local_ranks()
         loader = EvalLoader(
             _Selection(self._source, rest),
-            rank=0,
-            world_size=1,
             batch_size=self._batch_size,
             device=torch.device("cpu"),
             num_workers=auto_workers(self._source, self._solver.device, local_ranks) if workers == "auto" else workers,

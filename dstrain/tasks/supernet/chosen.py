@@ -7,18 +7,18 @@ from typing import Any
 
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.matching import fill_module
-from dstrain.checkpoint.shelf import checkpoints_at
+from dstrain.checkpoint.store import checkpoints_at
 from dstrain.checkpoint.weights import open_weights
 from dstrain.config.schema import Component, Config, Task
 from dstrain.config.yaml_text import parse_yaml
+from dstrain.distributed import ranks
 from dstrain.errors import UserError
 from dstrain.models.supernet.design import Design
 from dstrain.models.supernet.elastic import Supernet
 from dstrain.models.supernet.naming import find, name_of
-from dstrain.ops import ranks
 from dstrain.tasks.services import Services
+from dstrain.tasks.supernet.evaluator import State, SubnetEvaluator, digest_of
 from dstrain.tasks.supernet.files import digest_of_facts, exists, read_record, write_record
-from dstrain.tasks.supernet.judge import Judge, State, digest_of
 from dstrain.tasks.supernet.ranking import BEST
 from dstrain.tasks.supernet.sampling import row_of
 from dstrain.tasks.supernet.settings import Export, with_unit
@@ -43,7 +43,7 @@ def recorded(file: Location, supernet: Supernet) -> Design | None:
 class Chosen:
     supernet: Supernet
     solver: Services
-    judge: Judge
+    judge: SubnetEvaluator
     given: Design | None
     """None stands for the best of `sample_accuracy`."""
 
@@ -124,13 +124,13 @@ class Chosen:
 
     def _plain_config(self, folder: Location) -> Config:
         """The run's data and solver, for the classification task on the exported model."""
-        net, config = self.supernet, self.solver.config.model_copy(deep=True)
+        net, config = self.supernet, self.solver.config
         sizes: dict[str, Any] = {
             "loaded_size": net.blueprint.size,
             "in_chans": net.channels,
             "num_classes": net.classes,
         }
-        config.model = Component(target="subnet", params={"block": net.block} | asdict(self.design) | sizes)
-        config.task = Task(params={key: v for key, v in config.task.params.items() if key in _CLASSIFICATION_PARAMS})
-        config.load_path, config.fresh_weights, config.solver.best_metric = str(folder), [], None
-        return config
+        model = Component(target="subnet", params={"block": net.block} | asdict(self.design) | sizes)
+        task = Task(params={key: v for key, v in config.task.params.items() if key in _CLASSIFICATION_PARAMS})
+        fresh_start: dict[str, Any] = {"load_path": str(folder), "fresh_weights": [], "solver.best_metric": None}
+        return config.changed({"model": model, "task": task} | fresh_start)

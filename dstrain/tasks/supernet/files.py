@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from dstrain.checkpoint.location import Location
 from dstrain.data.hashing import digest
+from dstrain.distributed import ranks
 from dstrain.errors import UserError
-from dstrain.ops import ranks
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -48,12 +48,6 @@ def write_table(file: Location, rows: Sequence[dict[str, Any]]) -> None:
 
 def digest_of_facts(facts: Any) -> str:
     return digest(json.dumps(facts, sort_keys=True).encode())
-
-
-def own_share(items: Sequence[T]) -> Sequence[T]:
-    """This rank's run of `items`."""
-    rank, count = ranks.rank(), ranks.world_size()
-    return items[rank * len(items) // count : (rank + 1) * len(items) // count]
 
 
 class Journal:

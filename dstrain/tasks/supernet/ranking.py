@@ -6,13 +6,13 @@ import math
 from typing import Any
 
 from dstrain.checkpoint.location import Location
+from dstrain.distributed import ranks
 from dstrain.errors import UserError
 from dstrain.models.supernet.design import Design
 from dstrain.models.supernet.elastic import Supernet
-from dstrain.ops import ranks
 from dstrain.tasks.services import Services
-from dstrain.tasks.supernet.files import Journal, own_share, write_record, write_table
-from dstrain.tasks.supernet.judge import Judge, digest_of
+from dstrain.tasks.supernet.evaluator import SubnetEvaluator, digest_of
+from dstrain.tasks.supernet.files import Journal, write_record, write_table
 from dstrain.tasks.supernet.sampling import as_sampled_before, model_facts, sample_flops
 from dstrain.tasks.supernet.settings import Search, with_unit
 
@@ -26,7 +26,7 @@ Row = dict[str, Any]
 log = logging.getLogger(__name__)
 
 
-def sample_accuracy(supernet: Supernet, solver: Services, judge: Judge, search: Search) -> None:
+def sample_accuracy(supernet: Supernet, solver: Services, judge: SubnetEvaluator, search: Search) -> None:
     data = {"calibration": judge.calibration_facts(), "validation": judge.validation_facts()}
     costs = sample_flops(supernet, solver, as_sampled_before(supernet, solver, search))
     budget = math.inf if search.budget is None else search.budget
@@ -48,7 +48,8 @@ def sample_accuracy(supernet: Supernet, solver: Services, judge: Judge, search: 
     with solver.bar("Measuring subnets") as show:
         while pending:
             show(len(costs) - len(pending), len(costs))
-            own, pending = own_share(pending[: GROUP * ranks.world_size()]), pending[GROUP * ranks.world_size() :]
+            at_once = GROUP * solver.dims.data_size
+            own, pending = solver.dims.own_share(pending[:at_once]), pending[at_once:]
             metrics = judge.measure_each(judge.calibrated(own, state))
             journal.add({names[design]: found for design, found in zip(own, metrics, strict=True)})
             write_table(folder / "subnets.csv", _table(costs, journal))

@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dstrain.data.order import Draws, shuffled
+from dstrain.data.sampler import SampleRng, shuffled
 from dstrain.errors import UserError
 from dstrain.models.supernet.design import Design
 from dstrain.models.supernet.elastic import Supernet
 from dstrain.models.supernet.naming import name_of
 from dstrain.tasks.services import Services
-from dstrain.tasks.supernet.files import Journal, own_share, read_record, write_record, write_table
+from dstrain.tasks.supernet.files import Journal, read_record, write_record, write_table
 from dstrain.tasks.supernet.settings import MOST_SUBNETS, Search
 
 FOLDER = "sample_flops"
@@ -39,7 +39,7 @@ class Candidates:
     def __getitem__(self, number: int) -> Design:
         if self.listed:
             return self.space.numbered(shuffled(range(number, number + 1), self.count, self.seed, 0)[0])
-        draws = Draws("subnet", self.seed, number)
+        draws = SampleRng("subnet", self.seed, number)
         # Uniform draws of many knobs all cost about the same. Later ones lean to one end, to reach any range.
         lean = 1.0 if number < UNIFORM_DRAWS else draws.log_uniform(1 / 32, 32)
         return self.space.at(draws.uniform() ** lean for _ in self.space.knobs)
@@ -125,7 +125,9 @@ def _costs(supernet: Supernet, solver: Services, candidates: Candidates) -> Iter
         solver.tick()
         numbers = range(start, min(start + ROUND, candidates.count))
         if missing := [number for number in numbers if str(number) not in journal.results]:
-            journal.add({str(number): flops_of(supernet, candidates[number]) for number in own_share(missing)})
+            journal.add(
+                {str(number): flops_of(supernet, candidates[number]) for number in solver.dims.own_share(missing)}
+            )
         yield from (journal.results[str(number)] for number in numbers)
 
 

@@ -16,8 +16,8 @@ from dstrain.tasks.base import Loss, Pass, Step
 from dstrain.tasks.classification import Batch, Classification
 from dstrain.tasks.services import Phase, Prediction
 from dstrain.tasks.supernet.chosen import TUNING, Chosen, recorded
+from dstrain.tasks.supernet.evaluator import SubnetEvaluator, scores_of
 from dstrain.tasks.supernet.group import Group
-from dstrain.tasks.supernet.judge import Judge, scores_of
 from dstrain.tasks.supernet.ranking import sample_accuracy
 from dstrain.tasks.supernet.sampling import require_reachable, sample_flops
 from dstrain.tasks.supernet.sandwich import distance, subnets_of
@@ -65,8 +65,8 @@ class BigNas(Classification):
         self._evaluated: Group | None = None
 
     @cached_property
-    def judge(self) -> Judge:
-        return Judge(self.model, self.solver, self.calibration, self.data_memory)
+    def judge(self) -> SubnetEvaluator:
+        return SubnetEvaluator(self.model, self.solver, self.calibration, self.data_memory)
 
     def sample_flops(self) -> None:
         sample_flops(self.model, self.solver, self.search)

@@ -1,0 +1,1 @@
+"""The flags and configs of other trainers."""

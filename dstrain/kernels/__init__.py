@@ -1,0 +1,1 @@
+"""Fast operators: attention, the loss head, depth-wise convolution and BatchNorm."""

@@ -1,0 +1,188 @@
+"""Budgets, plans and the sharded build, through the launcher."""
+
+import json
+import math
+import re
+import subprocess
+
+import pytest
+import torch
+import transformers
+from support import large, plain
+from support.launch import BIN, ROOT, STAGES, Case, config, distance, environment, run_cases
+
+from dstrain.config.loading import finish_config
+from dstrain.config.sizes import read_size
+from dstrain.errors import UserError
+from dstrain.solver.planning.forecast import forecast
+from dstrain.solver.planning.hardware import imagined_hardware
+
+GIB = 2**30
+AWKWARD = {"target": "support.large.Awkward"}
+
+
+def deep(stage, budget, **params):
+    model = {"target": "support.large.Deep", "params": params}
+    return config(stage, "sgd", model=model, solver__activation_checkpointing=budget, solver__max_iterations=3)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("memory")
+    cases = {f"{budget}-{stage}": Case(deep(stage, budget)) for stage in STAGES for budget in ("none", "320KiB")}
+    for budget in ("none", "380KiB"):
+        cases[f"uneven-{budget}"] = Case(deep("zero3", budget, uneven=True))
+        cases[f"synced-{budget}"] = Case(deep("zero3_offload", budget), ["--sync_bn"])
+    cases["too-small"] = Case(deep("zero0", "1KiB"))
+    cases["sharded"] = Case(config("zero3", model=AWKWARD), env={"HOLLOW_SHARE": str(folder / "hollow")})
+    cases["impossible"] = Case(config("auto", solver__memory_limit="100MiB"))
+    cases["roomy"] = Case(config("auto"))
+    for name in ("classification", "replknet"):
+        demo = {"base": f"demo/{name}", "deepspeed": "zero3"}
+        cases[name] = Case(demo, ["solver.max_iterations=2", "dataloader.eval_batch_size=512"])
+    return run_cases(folder, 2, cases, seconds=200)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_budget_changes_no_bit_of_weights_dropout_or_statistics(runs, stage):
+    run = runs[f"320KiB-{stage}"]
+    whole, held = map(read_size, re.search(r"Of (\S+) of activations, at most (\S+)", run.output).groups())
+    assert held <= 320 * 1024 < whole / 2
+    assert distance(run.weights(), runs[f"none-{stage}"].weights()) == 0
+
+
+@pytest.mark.parametrize("case", ["uneven", "synced"])
+def test_a_budget_copes_with_ranks_that_differ_or_talk(runs, case):
+    assert distance(runs[f"{case}-380KiB"].weights(), runs[f"{case}-none"].weights()) == 0
+
+
+def test_a_budget_that_cannot_be_met_is_a_mistake(runs):
+    assert runs["too-small"].status == 2
+    assert "need at least" in runs["too-small"].error
+
+
+def test_a_sharded_build_gives_the_plain_model(runs):
+    assert json.loads((runs["sharded"].folder.parent / "hollow").read_text()) > 0.5
+    assert distance(runs["sharded"].weights(), plain.train(plain.fresh(large.Awkward))) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["classification", "replknet"])
+def test_the_demos_are_built_sharded_and_train(runs, name):
+    assert runs[name].summary["step"] == 2
+    assert math.isfinite(runs[name].summary["metrics"]["loss"])
+
+
+def test_auto_is_plain_when_there_is_room_and_stays_auto_in_the_saved_config(runs):
+    folder = runs["roomy"].folder
+    chosen = json.loads((folder / "configs/plan.json").read_text())["chosen"]
+    assert (chosen["deepspeed"], chosen["micro_batch_size"], chosen["activation_checkpointing"]) == ("zero0", 8, "none")
+    assert "deepspeed: auto" in (folder / "configs/config.yaml").read_text()
+    assert distance(runs["roomy"].weights(), plain.train()) < 1e-5
+
+
+def test_a_limit_that_cannot_be_met_says_what_is_needed(runs):
+    assert runs["impossible"].status == 2
+    assert "the leanest layout needs" in runs["impossible"].error
+
+
+def test_a_run_stays_within_its_limit_and_resumes_with_its_plan(tmp_path):
+    """Plainly this takes 0.8 GiB for activations, and the process as much again."""
+    tree = deep("auto", "auto", side=224, dropout=0.0)
+    tree["dataloader"]["global_batch_size"] = 24
+    tree["solver"] |= {"memory_limit": "1300MiB", "max_iterations": 1}
+    again = Case(tree, ["--auto_resume", "solver.max_iterations=2"], folder="first")
+    runs = run_cases(tmp_path, 1, {"first": Case(tree), "again": again}, seconds=200)
+    assert runs["again"].summary["step"] == 2
+    assert runs["again"].summary["peak_memory_bytes"] < 1300 * 2**20
+    assert "takes the first of these" in runs["first"].output
+    announced = [re.search(r"\(micro-batch.*", run.output)[0] for run in runs.values()]
+    assert announced[0] == announced[1]
+
+
+def planned(gpus, memory, deepspeed="auto", batch=2, model=None, task="lm", length=1024, **solver):
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 8, "vocab_size": 32000}
+    tree = {
+        "task": task,
+        "model": model or {"target": "hf:llama", "params": sizes},
+        "dataloader": {
+            "train": {"target": "python_manual", "params": {"length": length}},
+            "global_batch_size": batch * gpus,
+        },
+        "solver": {"max_iterations": 10, **solver},
+        "deepspeed": deepspeed,
+    }
+    planner = forecast(finish_config(tree, [], "x.yaml"), imagined_hardware(gpus, memory * GIB, 200 * GIB, None))
+    assert all(parameter.is_meta for parameter in planner.data.task.parameters())
+    return planner, planner.options(every_layout=True)
+
+
+def test_less_memory_brings_more_sharding():
+    chosen = [planned(gpus, memory)[1][0] for gpus, memory in [(8, 80), (8, 8), (1, 16)]]
+    assert all(option.fits and option.activations for option in chosen)
+    assert [option.deepspeed for option in chosen][:2] == ["zero1", "zero3"]
+    assert chosen[2].deepspeed.endswith("offload")
+
+
+def test_an_8b_lora_with_long_rows_fits_a_24_gib_card(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path)
+    task = {"target": "lm", "params": {"lora": {"r": 16}}}
+    _, (chosen, *_) = planned(1, 24, batch=8, model=f"hf:{tmp_path}", task=task, length=2048)
+    assert chosen.fits and chosen.deepspeed == "zero0" and chosen.half_weights
+    assert 8.03e9 * 2 < chosen.model_state < 8.03e9 * 2 + 2 * GIB  # the frozen weights have no fp32 copy
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_the_activations_of_a_mixture_of_experts_are_counted(precision):
+    """At the least, each token keeps the two inner results of each of its experts."""
+    sizes = {"num_hidden_layers": 2, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    model = {"target": "hf:qwen3_moe", "params": sizes}
+    _, (chosen, *_) = planned(8, 80, batch=1, model=model, length=4096, precision=precision, compile=False)
+    assert chosen.activations > 2 * 4096 * 8 * 2 * 768 * 2
+
+
+def test_auto_compiles_a_long_run_on_gpus_and_gives_a_small_model_a_cuda_graph():
+    assert [planned(8, 80, max_iterations=length)[1][0].compilation for length in (10, 10**4)] == ["none", "blocks"]
+    data = {"train": {"target": "synthetic_images", "params": {"size": 32}}, "global_batch_size": 256}
+    tree = {"model": "timm:resnet18", "dataloader": data, "solver": {"max_iterations": 10**5}}
+    for gpus, expected in [(1, "cuda graph"), (2, "blocks")]:
+        planner = forecast(finish_config(tree, [], "x.yaml"), imagined_hardware(gpus, 80 * GIB, 200 * GIB, None))
+        assert (planner.options()[0].compilation, planner.options()[0].half_weights) == (expected, False)
+
+
+def test_the_model_state_agrees_with_deepspeeds_estimator():
+    from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs
+
+    half = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+    planner, (option,) = planned(64, 80, half)
+    total = sum(parameter.numel() for parameter in planner.data.task.parameters())
+    block = sum(parameter.numel() for parameter in planner.data.task.model.model.layers[0].parameters())
+    theirs = estimate_zero3_model_states_mem_needs(total, block, 8, 8, False, False)[1]
+    assert math.isclose(option.model_state, theirs, rel_tol=1e-3)
+
+
+def test_the_command_plans_for_images_that_are_not_here(tmp_path):
+    recipe = ROOT / "model_configs/classification/resnet50_imagenet.yaml"
+    command = [BIN / "dstrain", "plan", "--config_file", recipe, "--gpus", "2", "--gpu_memory", "6GiB"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, check=True)
+    assert "25,557,032 parameters" in done.stdout
+    assert all(stage in done.stdout for stage in STAGES[1:])
+    assert "A run takes the first line" in done.stdout
+
+
+@pytest.mark.parametrize("given", ["lots", -1, True, "0GiB", 1.5j])
+def test_a_bad_budget_names_its_key(given):
+    with pytest.raises(UserError, match=r"solver\.activation_checkpointing: should be auto, none, full, or a size"):
+        finish_config(config(solver__activation_checkpointing=given), [], "x.yaml")
+
+
+@pytest.mark.gpu
+def test_budgets_on_a_gpu(tmp_path):
+    cases = {
+        f"{budget}-{stage}": Case(deep(stage, budget), ["solver.deterministic=true"])
+        for stage in ("zero0", "zero3")
+        for budget in ("none", "400KiB")
+    }
+    runs = run_cases(tmp_path, min(torch.cuda.device_count(), 2), cases, gpu=True)
+    for stage in ("zero0", "zero3"):
+        assert distance(runs[f"400KiB-{stage}"].weights(), runs[f"none-{stage}"].weights()) < 1e-6
