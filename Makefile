@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install check
+.PHONY: demo test unit install check
 
 demo: .venv/.core
 	$(BIN)/deepspeed --quiet dstrain/train_net.py --config_file model_configs/demo/classification.yaml --timestamp
 
 test: .venv/.operators
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+unit: .venv/.all
+	$(BIN)/pytest -n 2 --dist loadfile tests/unit
 
 install: .venv/.all
 

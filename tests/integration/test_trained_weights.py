@@ -1,50 +1,26 @@
-"""Trained weights keep their values and their meaning: under --load_path, --evaluate, predict and a resume."""
+"""Trained weights keep their values and their meaning under --load_path, --evaluate and predict."""
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import timm
 import torch
-from PIL import Image
 from safetensors.torch import load_file, save_file
+from support.colours import COLOURS, classifier, write_colours
 from support.launch import Case, config, distance, run_cases
 from timm.layers import resample_abs_pos_embed
-from torch import nn
 
-from dstrain.checkpoint.heads import head_tensors
 from dstrain.checkpoint.location import Location
-from dstrain.checkpoint.matching import fill_module
 from dstrain.checkpoint.weights import open_weights
-from dstrain.config.loading import finish_config
 from dstrain.errors import UserError
 from dstrain.inference.prediction import open_run, predict
 from dstrain.models.replknet import RepLKNet
-from dstrain.solver.identity import describe_run, require_same_run
-from dstrain.solver.task_and_data import build_task_and_data
-from dstrain.tasks.classification import unpack
 
-COLOURS = ("blue", "green", "red")
 VIT = {"embed_dim": 12, "depth": 1, "num_heads": 2, "patch_size": 4, "num_classes": 3}
 SWIN = {"embed_dim": 8, "depths": [1], "num_heads": [2], "patch_size": 2, "num_classes": 3}
 REPLK = {"widths": [4, 8], "depths": [1, 1], "kernels": [7, 5], "small_kernel": 3, "num_classes": 3}
 STILL = {"solver__optimizer__params": {"lr": 0}, "solver__max_iterations": 1}
-
-
-def write_colours(root, names=COLOURS, colours=None):
-    for name, colour in zip(names, colours or names, strict=True):
-        (root / name).mkdir(parents=True, exist_ok=True)
-        for number in range(4):
-            Image.new("RGB", (8, 8), colour).save(root / name / f"{number}.bmp")
-    return {"target": "image_folder", "params": {"root": str(root), "size": 8}}
-
-
-def classifier(train, val, **changes):
-    model = {"target": "convnet", "params": {"widths": [8]}}
-    common = {"task": "classification", "model": model, "dataloader__global_batch_size": 12, "solver__sync_bn": True}
-    solver = {"solver__max_iterations": 40, "solver__eval_iterations": 40, "solver__save_iterations": 40}
-    return config(**common | solver | {"dataloader__train": train, "dataloader__val": val} | changes)
 
 
 def tuning(target, params, source, size=16, **changes):
@@ -145,24 +121,6 @@ def test_merged_kernels_are_tuned_in_their_own_form(folder, runs):
     assert merged(images).allclose(expected, atol=1e-5)
 
 
-def test_the_head_of_a_model_that_declares_none_is_its_output_layer():
-    def heads(model, other):
-        shapes = ({name: tuple(value.shape) for name, value in m.state_dict().items()} for m in (model, other))
-        return head_tensors(model, *shapes)
-
-    def stack(*widths):
-        return nn.Sequential(nn.Embedding(*widths[:2]), nn.Linear(*widths[1:3]), nn.Linear(*widths[2:]))
-
-    assert heads(stack(2, 3, 4, 5), stack(2, 3, 4, 9)) == heads(stack(9, 3, 4, 5), stack(2, 3, 4, 5)[:2])
-    assert heads(stack(2, 3, 4, 5), stack(2, 3, 4, 9)) == {"2.weight", "2.bias"}
-
-
-def test_weights_of_a_deeper_model_are_not_evaluated_in_part(folder):
-    save_file(timm.create_model("test_vit", **VIT | {"depth": 2}).state_dict(), file := folder / "two.safetensors")
-    with pytest.raises(UserError, match="more layers"):
-        fill_module(timm.create_model("test_vit", **VIT), open_weights(Location.parse(file)))
-
-
 def test_evaluation_numbers_the_classes_as_the_run_did(runs):
     assert [runs[name].summary["metrics"]["top1"] for name in ("colours", "fewer", "fewer-too")] == [1, 1, 1]
     assert runs["renamed"].status == 2 and "no class 'teal'" in runs["renamed"].error
@@ -191,85 +149,3 @@ def test_damage_never_gives_older_weights_in_silence(runs, tmp_path):
     (run / "model.safetensors").unlink()
     with pytest.raises(UserError, match=r"step_40 is damaged.*--load_path .*step_1"):
         open_weights(Location.parse(run))
-
-
-def identity_of(tree):
-    settings = finish_config(tree, [], "test")
-    return describe_run(settings, build_task_and_data(settings, pretrained=False))
-
-
-def is_comparable(then, now):
-    checkpoint = SimpleNamespace(folder="step_1", shapes={}, manifest=SimpleNamespace(state={"identity": then}))
-    return require_same_run(checkpoint, now, {}, accept_changes=False)
-
-
-def as_recorded_earlier(identity):
-    facts = {name: value for name, value in identity["facts"].items() if not name.endswith("contents")}
-    return {"facts": facts, "settings": identity["settings"]}
-
-
-def test_replaced_images_end_the_best_score_or_the_run(tmp_path):
-    tree = classifier(write_colours(tmp_path / "train"), write_colours(tmp_path / "val"))
-    then = identity_of(tree)
-    assert is_comparable(then, identity_of(tree)) and is_comparable(as_recorded_earlier(then), then)
-    write_colours(tmp_path / "val", ["red"], ["pink"])
-    assert not is_comparable(then, identity_of(tree))
-    write_colours(tmp_path / "train", ["red"], ["pink"])
-    with pytest.raises(UserError, match="the training set's contents was"):
-        is_comparable(then, identity_of(tree))
-
-
-def test_a_run_whose_override_was_ignored_does_not_go_on_as_another_model(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"vocab_size": 257, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2, rope_theta=5e5))
-    base.save_pretrained(run := tmp_path / "run")
-    (tmp_path / "text.txt").write_text("a few words " * 20)
-    tree = config(
-        task={"target": "lm", "params": {"tokenizer": "bytes"}},
-        model={"target": f"hf:{run}", "params": {"rope_theta": 8e6}},
-        dataloader__train={"target": "text", "params": {"files": str(tmp_path / "text.txt"), "length": 8}},
-    )
-    now = identity_of(tree)
-    assert is_comparable(now, now)
-    with pytest.raises(UserError, match=r"rope_theta was 500000\.0 and is 8000000\.0"):
-        is_comparable(as_recorded_earlier(now), now)
-    (run / "configs").mkdir()
-    (run / "configs/config.yaml").write_text(json.dumps(tree))
-    (run / "configs/inputs.json").write_text('{"version": 2}')
-    assert open_run(str(run), None)[1].model.config.rope_parameters["rope_theta"] == 8e6
-    (run / "configs/inputs.json").write_text("{}")
-    with pytest.raises(UserError, match="built another model"):
-        open_run(str(run), None)
-
-
-def test_a_label_that_is_no_class_number_is_refused():
-    inputs = torch.zeros(2, 1)
-    assert unpack([inputs, torch.tensor([2.0, 0.0])])[1].tolist() == [2, 0]
-    for label in (0.7, -0.5, torch.nan, torch.inf):
-        with pytest.raises(UserError, match="class's number"):
-            unpack([inputs, torch.tensor([1.0, label])])
-
-
-def test_unlabelled_images_give_no_accuracy(tmp_path):
-    labelled = write_colours(tmp_path)
-    with pytest.raises(UserError, match=r"dataloader\.val: classification needs labelled"):
-        identity_of(classifier(labelled, labelled | {"target": "images"}))
-
-
-def test_two_trained_tensors_are_not_loaded_into_one_tied_one(tmp_path):
-    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
-    save_file(model.state_dict(), tmp_path / "apart.safetensors")
-    table = torch.randn(5, 3)
-    save_file({"0.weight": table, "1.weight": table.bfloat16()}, tmp_path / "alike.safetensors")
-    model[1].weight = model[0].weight
-    with pytest.raises(UserError, match="one tensor in the model"):
-        fill_module(model, open_weights(Location.parse(tmp_path / "apart.safetensors")))
-    fill_module(model, open_weights(Location.parse(tmp_path / "alike.safetensors")))
-    assert torch.equal(model[1].weight, table)
-
-
-def test_a_widened_layer_that_feeds_the_head_is_no_part_of_it():
-    model = nn.ModuleDict({"hidden": nn.Linear(4, 9, bias=False), "fc": nn.Linear(9, 3, bias=False)})
-    shapes = {"hidden.weight": (9, 4), "fc.weight": (3, 9)}
-    assert head_tensors(model, shapes, {"hidden.weight": (8, 4), "fc.weight": (3, 8)}) == {"fc.weight"}

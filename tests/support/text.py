@@ -26,6 +26,7 @@ SIZES = {
     "initializer_range": 0.3,
 }
 LLAMA = SIZES | {"intermediate_size": 24, "num_key_value_heads": 2}
+ENCODER = SIZES | {"intermediate_size": 24, "initializer_range": 0.02}
 
 
 def chat_tokenizer(template=TEMPLATE):
