@@ -21,6 +21,7 @@ from dstrain.distributed import ranks
 from dstrain.distributed.parallel_dims import ParallelDims
 from dstrain.distributed.watchdog import Job
 from dstrain.engine.agreement import OutOfMemoryEverywhereError
+from dstrain.engine.heap import keep_freed_memory
 from dstrain.engine.layout import Layout, resolve_layout
 from dstrain.engine.start import this_device
 from dstrain.engine.task_engine import TaskEngine
@@ -58,6 +59,8 @@ def run(request: Request, config: Config, job: Job) -> tuple[Location, bool]:
     job.watch(max(config.solver.stall_timeout, SET_UP_SECONDS))
     config, layout = resolve_layout(config, this_device(), ParallelDims.of_job(), amp=request.amp)
     _tune_kernels(request, config.solver.deterministic)
+    if layout.device.type == "cpu":
+        keep_freed_memory()
     home, phase = _folder_of(request), None if request.evaluate else _find_phase(config, request.phase)
     load_path = None if _has_own_weights(request, config, home, phase) else request.load_path
     if trains := phase is not None and (phase.trains or not phase.work):

@@ -93,6 +93,10 @@ class Trainer:
         self._count_time()
 
     @property
+    def rank(self) -> int:
+        return ranks.rank()
+
+    @property
     def finished(self) -> bool:
         return self.state.stopped_early or self.state.step >= self.loaders.total_steps
 

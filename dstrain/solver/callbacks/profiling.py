@@ -20,10 +20,8 @@ log = logging.getLogger(__name__)
 
 class Profiling(Callback):
     def on_train_start(self, trainer: Trainer) -> None:
-        updates, self._on_gpu = (
-            trainer.loaders.total_steps - trainer.state.step,
-            trainer.engine.layout.device.type == "cuda",
-        )
+        self._on_gpu = trainer.engine.layout.device.type == "cuda"
+        updates = trainer.loaders.total_steps - trainer.state.step
         warmup = min(WARMUP_UPDATES, max(updates - 1, 0))
         self._first, self._count = trainer.state.step + warmup, min(PROFILED_UPDATES, updates - warmup)
         activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * self._on_gpu
