@@ -112,6 +112,6 @@ def _defines_run(key: str, then: dict[str, Any], now: dict[str, Any]) -> bool:
 
 
 def _is_incidental(key: str, then: dict[str, Any], now: dict[str, Any]) -> bool:
-    """Paths are, as the same files are often mounted elsewhere on another machine."""
+    """Whether a setting may change freely. Paths may, as another machine often mounts the same files elsewhere."""
     is_path = any(isinstance(v, str) and ("/" in v or os.path.exists(v)) for v in (then.get(key), now.get(key)))
     return key.startswith(_INCIDENTAL) or (is_path and ".params." in key)

@@ -54,7 +54,7 @@ class TrainedRun:
 
 
 def require_known_classes(config: Config, data: TaskAndData, weights: Location) -> None:
-    """Bare weights do not say what their outputs stand for. A validation set tells only if it has every class."""
+    """Refuses bare weights unless the validation set has every class, since nothing else numbers their outputs."""
     names, outputs = data.inputs.classes, config.model.params.get("num_classes")
     if not (names and data.task.learns_classes) or "train" in data.given_sets:
         return
