@@ -104,11 +104,12 @@ def _share_graphs_of_drop_path(task: nn.Module, device: torch.device) -> None:
     layer: Any
     for layer in task.modules():
         if type(layer).__name__ == "DropPath" and type(layer).__module__.startswith("timm.") and layer.drop_prob < 1:
-            vars(layer)["forward"] = partial(_drop_path, layer, torch.full((), 1 - layer.drop_prob, device=device))
+            vars(layer)["keep_share"] = torch.full((), 1 - layer.drop_prob, device=device)
+            vars(layer)["forward"] = partial(_drop_path, layer)
 
 
-def _drop_path(layer: nn.Module, kept: Tensor, x: Tensor) -> Tensor:
+def _drop_path(layer: Any, x: Tensor) -> Tensor:
     if not layer.training:
         return x
-    mask = torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device) < kept
-    return x * (mask / kept if layer.scale_by_keep else mask).to(x.dtype)
+    mask = torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device) < layer.keep_share
+    return x * (mask / layer.keep_share if layer.scale_by_keep else mask).to(x.dtype)

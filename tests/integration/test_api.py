@@ -114,7 +114,7 @@ def test_an_interrupt_saves_and_the_next_call_goes_on(leaves_nothing_behind):
 def test_errors_are_raised_and_the_folder_is_free_again(leaves_nothing_behind, tmp_path):
     with pytest.raises(UserError, match="Did you mean 'max_epochs'"):
         dstrain.train(config(), {"solver.max_epoch": 1})
-    with pytest.raises(UserError, match="Did you mean '--auto_resume'"):
+    with pytest.raises(UserError, match="Did you mean 'auto_resume'"):
         dstrain.train(config(), autoresume=True)
     with pytest.raises(ZeroDivisionError) as kept:  # a notebook keeps the traceback too
         dstrain.train(config("zero2", dataloader__num_workers=1), task=Broken)

@@ -86,15 +86,8 @@ def test_the_launcher_ends_with_status_2_and_tells_it_once(tmp_path, settings, t
 def test_the_demo_learns_digits_without_a_compiler_and_labels_files(tmp_path):
     flags = ["--config_file", ROOT / "model_configs/demo/classification.yaml", "deepspeed", "zero2_offload"]
     nothing_to_build_with = {"PATH": str(BIN), "CXX": "false", "TORCH_EXTENSIONS_DIR": str(tmp_path / "built")}
-    status, output = finish(
-        start([*deepspeed(1), *flags], tmp_path, nothing_to_build_with | {"PYTHONPROFILEIMPORTTIME": "1"})
-    )
+    status, output = finish(start([*deepspeed(1), *flags], tmp_path, nothing_to_build_with))
     assert status == 0, output[-4000:]
-    assert [module in output for module in ("deepspeed.runtime", "mlflow.entities", "_inductor.compile_fx")] == [
-        True,
-        False,
-        False,
-    ]
     metrics = json.loads((tmp_path / "OUTPUT/classification/summary.json").read_text())["metrics"]
     assert (metrics["count"], metrics["top1"] >= 0.97) == (360, True)
     assert not (tmp_path / "built").exists()

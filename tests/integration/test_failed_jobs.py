@@ -24,12 +24,12 @@ class Greedy(Troubled):
 STUCK = """
 import time
 from dstrain.errors import UserError
-from dstrain.job import Job, watchdog
+from dstrain.distributed import watchdog
 from dstrain.report.console import start_logging
 
 start_logging()
 watchdog.ANSWER_SECONDS = 0.5
-job = Job()
+job = watchdog.Job()
 job.on_failure(lambda failure: time.sleep(600))
 job.fail(UserError("a mistake"))
 """

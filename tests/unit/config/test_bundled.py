@@ -42,8 +42,7 @@ def test_each_file_is_a_whole_recipe_or_the_base_of_one(path):
         assert read_tree(str(path)).keys() <= Config.model_fields.keys()
         assert any(path in bases_of(recipe) for recipe in MODEL_CONFIGS)
         return
-    config = load_config(path)
-    config.solver.precision = "fp32"  # whatever this machine has
+    config = load_config(path, [("solver.precision", "fp32")])  # whatever this machine has
     require_trainable(resolve_layout(config, CPU, ParallelDims())[0], ParallelDims())
     assert set(resolve_targets(config, pretrained=False)) >= {"train", "task", "model"}
 

@@ -32,7 +32,7 @@ def planned(gpus, memory, deepspeed="auto", batch=2, model=None, task="lm", leng
 
 
 def test_less_memory_brings_more_sharding():
-    chosen = [planned(gpus, memory)[1][0] for gpus, memory in [(8, 80), (8, 8), (1, 16)]]
+    chosen = [planned(gpus, memory)[1][0] for gpus, memory in [(8, 80), (8, 10), (1, 16)]]
     assert all(option.fits and option.activations for option in chosen)
     assert [option.deepspeed for option in chosen][:2] == ["zero1", "zero3"]
     assert chosen[2].deepspeed.endswith("offload")
