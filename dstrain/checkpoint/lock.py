@@ -7,7 +7,6 @@ import threading
 import time
 import uuid
 from contextlib import suppress
-from typing import Protocol
 
 from dstrain.checkpoint.location import Location
 from dstrain.errors import RunError, UserError
@@ -16,17 +15,6 @@ LOCK = ".lock"
 RENEWAL_SECONDS = 2.0
 EXPIRY_SECONDS = 10.0
 _HOLDER = "process "
-
-
-class Lock(Protocol):
-    def check(self) -> None:
-        """Raise if another job has taken the folder since."""
-
-    def release(self) -> None: ...
-
-
-def lock_folder(folder: Location) -> Lock:
-    return _FileLock(folder) if folder.is_local else _Lease(folder)
 
 
 def _holder() -> str:
@@ -111,3 +99,10 @@ class _Lease:
             with suppress(Exception):  # a store that is away fails the next save, which says so
                 if self._held():
                     self._file.replace(f"{self._owner}{time.time()}".encode())
+
+
+Lock = _FileLock | _Lease
+
+
+def lock_folder(folder: Location) -> Lock:
+    return _FileLock(folder) if folder.is_local else _Lease(folder)

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from dstrain.checkpoint.heads import Shapes
-from dstrain.checkpoint.manifest import DamagedError
 from dstrain.checkpoint.weights import Weights
 from dstrain.errors import UserError, name_some
 from dstrain.tensors import named_tensors, put_values
@@ -96,11 +95,8 @@ def _are_alike(weights: Weights, first: str, second: str) -> bool:
     if first == second or weights.shapes[first] != weights.shapes[second]:
         return first == second
     values = torch.empty(2, min(math.prod(weights.shapes[first]), _COMPARED_VALUES), device="cpu")
-    try:
-        weights.read_into(first, 0, values[0])
-        weights.read_into(second, 0, values[1])
-    except DamagedError as error:
-        raise UserError(f"{weights.origin} is damaged: {error}.") from None
+    weights.read_into(first, 0, values[0])
+    weights.read_into(second, 0, values[1])
     return torch.allclose(values[0], values[1], rtol=2**-7, atol=1e-7, equal_nan=True)  # one may be stored in half
 
 
@@ -112,8 +108,5 @@ def fill_module(module: nn.Module, weights: Weights, *, may_be_deeper: bool = Fa
     match.require_whole(weights, module, may_be_deeper)
     for name, source in match.sources.items():
         tensor, values = tensors[name], torch.empty(shapes[name], dtype=tensors[name].dtype)
-        try:
-            weights.read_into(source, 0, values.view(-1))
-        except DamagedError as error:
-            raise UserError(f"{weights.origin} is damaged: {error}.") from None
+        weights.read_into(source, 0, values.view(-1))
         put_values(tensor, values)

@@ -13,9 +13,9 @@ import torch
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.manifest import MANIFEST, Manifest, Piece, Shard, TensorInfo, checksum
 from dstrain.checkpoint.store import CheckpointStore
-from dstrain.checkpoint.tensor_file import Entry, as_bytes, dtype_code, header, in_file_order
+from dstrain.checkpoint.tensor_file import DTYPE_CODES, Entry, as_bytes, header, in_file_order
 from dstrain.distributed import ranks
-from dstrain.errors import RunError
+from dstrain.errors import RunError, first_line
 
 BLOCK_BYTES = 256 * 2**20
 # A reader that needs part of a piece reads all of it, for the checksum.
@@ -48,6 +48,8 @@ class _Save:
     step: int
     folder: Location
     token: str
+    state: dict[str, Any]
+    aliases: dict[str, str]
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
     shards: dict[str, Shard] = field(default_factory=dict)
     error: str | None = None
@@ -82,10 +84,10 @@ class Saver:
         self.finish()
         # Shards carry a token, so that those of a second save of this step cannot replace the first's.
         draft, token = ranks.from_first((self.store.draft(step).name, uuid.uuid4().hex[:8]))
-        save = _Save(step, self.store.root / draft, token)
+        save = _Save(step, self.store.root / draft, token, state, aliases)
         for block in self._fill_blocks(save, slots):
             self._writer.submit(self._write, save, block)
-        self._pending = self._writer.submit(self._commit, save, state, aliases, before_commit, after_commit)
+        self._pending = self._writer.submit(self._commit, save, before_commit, after_commit)
 
     def check(self) -> None:
         """Raise the error of a save that has failed."""
@@ -108,7 +110,7 @@ class Saver:
         block = self._take_block()
         for slot in slots:
             dtype = slot.values.dtype
-            save.tensors[slot.name] = TensorInfo(shape=list(slot.shape), dtype=dtype_code(dtype))
+            save.tensors[slot.name] = TensorInfo(shape=list(slot.shape), dtype=DTYPE_CODES[dtype])
             for start, values in _own_pieces(slot, min(PIECE_BYTES, self._block_bytes) // dtype.itemsize):
                 if block.used + values.nbytes > len(block.memory):
                     yield block
@@ -131,35 +133,28 @@ class Saver:
                 name = f"rank{ranks.rank()}-{len(save.shards)}-{save.token}.safetensors"
                 save.shards[name] = _write_shard(save.folder / name, block)
         except Exception as error:
-            save.error = f"rank {ranks.rank()}: {_cause(error)}"
+            save.error = f"rank {ranks.rank()}: {first_line(error)}"
         finally:
             self._tick()
             self._free.put(block.memory)
 
-    def _commit(
-        self,
-        save: _Save,
-        state: dict[str, Any],
-        aliases: dict[str, str],
-        before_commit: Callable[[], None],
-        after_commit: Callable[[], None],
-    ) -> None:
-        everyone = ranks.gather_on_first((save.error, save.tensors, save.shards), _SAVING)
-        problem = next((error for error, _, _ in everyone if error), None)
-        verdict = None
+    def _commit(self, save: _Save, before_commit: Callable[[], None], after_commit: Callable[[], None]) -> None:
+        reports = ranks.gather_on_first((save.error, save.tensors, save.shards), _SAVING)
+        problem = next((error for error, _, _ in reports if error), None)
+        failure = None
         if ranks.rank() == 0:
-            tensors = {name: info for _, infos, _ in everyone for name, info in infos.items()}
-            shards = {name: shard for _, _, files in everyone for name, shard in files.items()}
-            manifest = Manifest(step=save.step, state=state, aliases=aliases, tensors=tensors, shards=shards)
+            tensors = {name: info for _, infos, _ in reports for name, info in infos.items()}
+            shards = {name: shard for _, _, files in reports for name, shard in files.items()}
+            manifest = Manifest(step=save.step, state=save.state, aliases=save.aliases, tensors=tensors, shards=shards)
             if problem := problem or _attempt(before_commit, lambda: self.store.commit(save.folder, manifest)):
-                verdict = f"Saving {self.store.folder(save.step)} failed ({problem}). Earlier checkpoints are intact."
+                failure = f"Saving {self.store.folder(save.step)} failed ({problem}). Earlier checkpoints are intact."
                 with suppress(Exception):
                     if not (save.folder / MANIFEST).exists():
                         save.folder.remove()
             elif problem := _attempt(after_commit):
-                verdict = f"{self.store.folder(save.step)} is saved, but writing the weights failed ({problem})."
-        if verdict := ranks.from_first(verdict, _SAVING):
-            raise RunError(verdict)
+                failure = f"{self.store.folder(save.step)} is saved, but writing the weights failed ({problem})."
+        if failure := ranks.from_first(failure, _SAVING):
+            raise RunError(failure)
 
 
 def _own_pieces(slot: Slot, longest: int) -> Iterator[tuple[int, torch.Tensor]]:
@@ -190,9 +185,5 @@ def _attempt(*actions: Callable[[], None]) -> str | None:
         for action in actions:
             action()
     except Exception as error:
-        return _cause(error)
+        return first_line(error)
     return None
-
-
-def _cause(error: Exception) -> str:
-    return str(error) or type(error).__name__

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-_CODES = {
+DTYPE_CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -22,11 +22,7 @@ _CODES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-DTYPES = {code: dtype for dtype, code in _CODES.items()}
-
-
-def dtype_code(dtype: torch.dtype) -> str:
-    return _CODES[dtype]
+DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ def header(entries: Sequence[Entry], metadata: dict[str, str]) -> bytes:
     offset = 0
     for entry in entries:
         span = [offset, offset := offset + entry.size]
-        table[entry.name] = {"dtype": dtype_code(entry.dtype), "shape": list(entry.shape), "data_offsets": span}
+        table[entry.name] = {"dtype": DTYPE_CODES[entry.dtype], "shape": list(entry.shape), "data_offsets": span}
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

@@ -59,7 +59,14 @@ def _from_checkpoint(newest_first: list[Location]) -> Weights:
         raise UserError(f"{folder} is damaged: {error}.{remedy}") from None
     stored = model_tensors(checkpoint)
     shapes = {name: checkpoint.shapes[source] for name, source in stored.items()}
-    return Weights(folder, shapes, lambda name, start, out: checkpoint.read_into(stored[name], start, out))
+
+    def read_into(name: str, start: int, out: torch.Tensor) -> None:
+        try:
+            checkpoint.read_into(stored[name], start, out)
+        except DamagedError as error:
+            raise UserError(f"{folder} is damaged: {error}.") from None
+
+    return Weights(folder, shapes, read_into)
 
 
 def _from_file(file: Location) -> Weights:

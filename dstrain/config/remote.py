@@ -3,7 +3,8 @@
 import re
 import time
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NoReturn
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
@@ -44,12 +45,10 @@ def is_url(origin: str) -> bool:
 
 def beside(url: str, name: str) -> str:
     """A file that the config at `url` refers to. It never is a local file, or one on another server."""
-    try:
+    with suppress(ValueError):
         found = urljoin(url, name)
         if urlsplit(found)[:2] == urlsplit(url)[:2]:
             return found
-    except ValueError:
-        pass
     raise UserError(hide_in_text(f"{url} names {name}, but may refer only to files on its own server."))
 
 
@@ -103,20 +102,20 @@ def refuse(text: Fetched, cause: str) -> NoReturn:
     raise UserError(f"{told}. Read the file, and add --trust_config if it is safe.")
 
 
-def marked(value: Any, url: str) -> Any:
-    if isinstance(value, dict):
-        return {marked(name, url): marked(item, url) for name, item in value.items()}
-    if isinstance(value, list):
-        return [marked(item, url) for item in value]
-    return fetched(value, url) if isinstance(value, str) else value
+def marked(tree: Any, url: str) -> Any:
+    return _map_text(tree, lambda text: fetched(text, url))
 
 
-def unmarked(value: Any) -> Any:
+def unmarked(tree: Any) -> Any:
+    return _map_text(tree, lambda text: str(text) if isinstance(text, Fetched) else text)
+
+
+def _map_text(value: Any, convert: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {unmarked(name): unmarked(item) for name, item in value.items()}
+        return {_map_text(name, convert): _map_text(item, convert) for name, item in value.items()}
     if isinstance(value, list):
-        return [unmarked(item) for item in value]
-    return str(value) if isinstance(value, Fetched) else value
+        return [_map_text(item, convert) for item in value]
+    return convert(value) if isinstance(value, str) else value
 
 
 def _walk(node: Any, above: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -34,9 +34,7 @@ class Target:
                 raise UserError(f"{self.key}.params.{name}: is required.")
         try:
             return self.factory(*args, **params)
-        except UserError as error:
-            raise UserError(f"{self.key}: {error}") from None
-        except (FileNotFoundError, NotADirectoryError) as error:
+        except (UserError, FileNotFoundError, NotADirectoryError) as error:
             raise UserError(f"{self.key}: {error}") from None
 
 

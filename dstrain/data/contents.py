@@ -14,8 +14,8 @@ FILES_READ = 8192
 BYTES_READ = 2**27
 _THREADS = 8  # a network's file system answers many requests in the time of one
 
-Place = tuple[str, int]
-"""A file, and the offset in it at which a sample starts."""
+Place = tuple[str, int, int | None]
+"""Where a sample's bytes are: the file, the offset in it, and their length, or None for the whole file."""
 
 
 def file_sizes(files: Iterable[str] | Iterable[bytes]) -> np.ndarray:
@@ -39,7 +39,7 @@ def contents_digest(sizes: np.ndarray, place: Callable[[int], Place]) -> str:
     share = BYTES_READ // max(len(picks), 1)
 
     def read(index: int) -> str:
-        (file, offset), size = place(index), max(int(sizes[index]), 0)
+        (file, offset, _), size = place(index), max(int(sizes[index]), 0)
         spans = (
             [(0, size)] if size <= share else [(size // 2 - share // 4, share // 2), (size - share // 2, share // 2)]
         )
@@ -56,4 +56,4 @@ def contents_digest(sizes: np.ndarray, place: Callable[[int], Place]) -> str:
 
 def digest_of_files(files: Iterable[str | os.PathLike[str]]) -> str:
     names = [os.fspath(file) for file in files]
-    return contents_digest(file_sizes(names), lambda index: (names[index], 0))
+    return contents_digest(file_sizes(names), lambda index: (names[index], 0, None))

@@ -68,10 +68,8 @@ class MicroBatches(Sequence[Any]):
     Those of a small update stay on the device, so that going over them twice uploads them once.
     """
 
-    def __init__(
-        self, reader: Reader, hosts: list[HostBatch], following: HostBatch | None, device: torch.device
-    ) -> None:
-        self._reader, self._hosts, self._device = reader, hosts, device
+    def __init__(self, reader: Reader, hosts: list[HostBatch], following: HostBatch | None) -> None:
+        self._reader, self._hosts = reader, hosts
         self._following = [*hosts[1:], following]
         self._keep = len(hosts) > 1 and sum(bytes_in(host.batch) for host in hosts) <= KEPT_UPDATE_BYTES
         self._only: Any = None
@@ -81,13 +79,13 @@ class MicroBatches(Sequence[Any]):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return MicroBatches(self._reader, self._hosts[index], None, self._device)
+            return MicroBatches(self._reader, self._hosts[index], None)
         host = self._hosts[index]
         if self._only is not None:
             return self._only
-        batch = host.to(self._device, self._keep)
+        batch = host.to(self._reader.device, self._keep)
         if following := self._following[index]:
-            following.start_upload(self._device)
+            following.start_upload(self._reader.device)
         finished = self._reader.finish(batch)
         if len(self) == 1:
             self._only = finished
@@ -107,13 +105,9 @@ class _Loader:
         local_ranks: int,
         reader: MakeReader,
     ) -> None:
-        self._source, self._device = source, concrete(device)
-        workers = auto_workers(source, self._device, local_ranks) if num_workers == "auto" else num_workers
-        self._reader = reader(source, seed, workers, self._device, local_ranks)
-
-    @property
-    def num_workers(self) -> int:
-        return self._reader.workers
+        device = concrete(device)
+        workers = auto_workers(source, device, local_ranks) if num_workers == "auto" else num_workers
+        self._reader = reader(source, seed, workers, device, local_ranks)
 
     def close(self) -> None:
         self._reader.close()
@@ -154,7 +148,7 @@ class TrainLoader(_Loader):
 
     def updates(self, start: int, stop: int, order: np.ndarray | None = None) -> Iterator[Update]:
         """Updates `start` to `stop - 1`, counted from 0 across epochs. `order` names the sample at each position."""
-        needed = len(self._source) - len(self._source) % self._layout.global_batch_size
+        needed = len(self._reader.source) - len(self._reader.source) % self._layout.global_batch_size
         if order is not None and len(order) < needed:
             raise UserError(f"task: epoch_order() gave {len(order)} samples, but an epoch has {needed}.")
         accumulation = self._layout.accumulation
@@ -162,7 +156,7 @@ class TrainLoader(_Loader):
         results = self._reader.map(jobs, spare=accumulation + 1)
         while pairs := list(islice(results, accumulation)):
             hosts = [host for host, _ in pairs]
-            micro_batches = MicroBatches(self._reader, hosts, pairs[-1][1], self._device)
+            micro_batches = MicroBatches(self._reader, hosts, pairs[-1][1])
             yield Update(micro_batches, [line for host in hosts for line in host.unreadable])
 
     def _jobs(self, update: int, order: np.ndarray | None) -> Iterator[Job]:
@@ -206,6 +200,5 @@ class EvalLoader(_Loader):
 
     def __iter__(self) -> Iterator[EvalBatch]:
         for host, following in self._reader.map(self._jobs):
-            yield EvalBatch(
-                MicroBatches(self._reader, [host], following, self._device)[0], host.counts, host.unreadable
-            )
+            batch = MicroBatches(self._reader, [host], following)[0]
+            yield EvalBatch(batch, host.counts, host.unreadable)

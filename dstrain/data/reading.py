@@ -104,7 +104,7 @@ class Reader:
 
     def __init__(self, source: Source, seed: int, workers: int, device: torch.device, local_ranks: int) -> None:
         source.prepare(local_ranks)
-        self.source, self.workers = source, workers
+        self.source, self.device = source, device
         self._pool = WorkerPool(partial(read_job, source, seed), workers, device)
 
     def map(self, jobs: Iterable[Job], spare: int = 2) -> Iterator[tuple[HostBatch, HostBatch | None]]:

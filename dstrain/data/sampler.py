@@ -45,20 +45,15 @@ class SampleRng:
 
 def shuffled(positions: Sequence[int] | np.ndarray, count: int, seed: int, epoch: int) -> list[int]:
     """The samples at `positions` of this epoch's permutation of `count` samples."""
-    return _permuted(np.array(positions, np.int64), count, seed, epoch).tolist()
-
-
-def _permuted(positions: np.ndarray, count: int, seed: int, epoch: int) -> np.ndarray:
-    """A Feistel network gives any position directly, so the permutation is never held, however large the set is."""
     side = max(math.isqrt(count - 1) + 1, 4)
-    indices, todo = positions.astype(np.uint64), np.arange(len(positions))
+    indices, todo = np.array(positions, np.uint64), np.arange(len(positions))
     while len(todo):
         left, right = np.divmod(indices[todo], side)
         for scramble in _rounds(side, seed, epoch):
             left, right = right, (left + scramble(right)) % side
         indices[todo] = left * side + right
         todo = todo[indices[todo] >= count]  # the network permutes side² numbers; those past the end go round again
-    return indices
+    return indices.tolist()
 
 
 @lru_cache(maxsize=8)

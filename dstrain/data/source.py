@@ -47,6 +47,12 @@ class Derived(Source):
     def __len__(self) -> int:
         return len(self.base)
 
+    def stack(self, samples: list[Any]) -> Any:
+        return self.base.stack(samples)
+
+    def finish(self, batch: Any) -> Any:
+        return self.base.finish(batch)
+
     def name(self, index: int) -> str:
         return str(self.base.name(index))
 

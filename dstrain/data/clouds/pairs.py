@@ -109,9 +109,6 @@ class FixedPairs(Derived):
     def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Pair:
         return self.base.sample(index, SampleRng("fixed pair", index))
 
-    def stack(self, samples: list[Pair]) -> list[torch.Tensor]:
-        return self.base.stack(samples)
-
 
 def resampled(cloud: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
     """`count` points in a random order. Points repeat only if there are too few."""

@@ -158,7 +158,7 @@ class ViewBatch:
 
     def _all_at_once(self, fill: torch.Tensor) -> torch.Tensor:
         images = self.pixels.permute(0, 3, 1, 2)
-        if self.groups:
+        if self.groups:  # the batch may be finished a second time
             images = images.clone()
         for op, rows, strengths in self._operations():
             images[rows] = op(images[rows], strengths, fill)

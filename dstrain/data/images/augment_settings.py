@@ -2,14 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import (
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-)
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from dstrain.config.schema import Bounds, Fraction, Section
 from dstrain.data.images.hue_blur import MAX_SIGMA
@@ -27,41 +20,55 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Sigma = Annotated[float, Field(gt=0, le=MAX_SIGMA)]
 
 
-class _Settings(Section):
-    model_config = ConfigDict(frozen=True)
+class RandAugment(Section):
+    ops: NonNegativeInt = 2
+    """The number of operations drawn per image. Each is applied with probability 0.5."""
+    magnitude: float = Field(9, ge=0, le=10)
+    """The mean strength of the operations, on a scale of 10."""
+    magnitude_std: NonNegativeFloat = 0.5
+    """The standard deviation of that strength."""
 
 
-class RandAugment(_Settings):
-    ops: NonNegativeInt = Field(2, description="Operations drawn per image; each is applied with probability 0.5.")
-    magnitude: float = Field(9, ge=0, le=10, description="Their strength, on a scale of 10.")
-    magnitude_std: NonNegativeFloat = Field(0.5, description="The standard deviation of that strength.")
-
-
-class Jitter(_Settings):
-    brightness: NonNegativeFloat = Field(0, description="It is scaled by 1 ± this, and so are the next two.")
+class Jitter(Section):
+    brightness: NonNegativeFloat = 0
+    """The brightness is scaled by a factor within 1 ± this."""
     contrast: NonNegativeFloat = 0
+    """The contrast is scaled by a factor within 1 ± this."""
     saturation: NonNegativeFloat = 0
-    hue: float = Field(0, ge=0, le=0.5, description="It is shifted by ± this share of the colour circle.")
+    """The saturation is scaled by a factor within 1 ± this."""
+    hue: float = Field(0, ge=0, le=0.5)
+    """The hue is shifted by up to this share of the colour circle."""
     probability: Fraction = 1
+    """The probability that an image is jittered at all."""
 
 
-class Blur(_Settings):
+class Blur(Section):
     probability: Fraction = 0.5
-    sigma: Bounds[Sigma] = Field((0.1, 2), description="Bounds, in pixels.")
+    """The probability that an image is blurred."""
+    sigma: Bounds[Sigma] = (0.1, 2)
+    """The range of the Gaussian's standard deviation, in pixels."""
 
 
-class Augment(_Settings):
-    crop_scale: Bounds[Share] | None = Field(
-        None, description="Bounds on a random crop's share of the image's area. Without them the centre is cut out."
-    )
-    crop_ratio: Bounds[PositiveFloat] = Field((3 / 4, 4 / 3), description="Bounds on that crop's width over height.")
-    pad_crop: NonNegativeInt = Field(0, description="Black pixels added on each side before a crop to the same size.")
-    flip: Fraction = Field(0, description="The probability of a horizontal flip.")
-    rand_augment: RandAugment | None = Field(None, description="RandAugment's settings.")
-    rotate: float = Field(0, ge=0, le=180, description="The image is turned by ± this many degrees.")
-    color_jitter: Annotated[Jitter | None, BeforeValidator(_one_spread_for_all)] = Field(
-        None, description="A number is the spread of brightness, contrast and saturation."
-    )
-    grey: Fraction = Field(0, description="The probability that all colour is taken out.")
-    blur: Blur | None = Field(None, description="A Gaussian blur's settings.")
-    erase: Fraction = Field(0, description="The probability that a box is filled with noise.")
+class Augment(Section):
+    """The augmentations of an image data set, in the order in which they are applied. Each is off by default."""
+
+    crop_scale: Bounds[Share] | None = None
+    """The range of a random crop's share of the image's area. Without it, the centre is cropped."""
+    crop_ratio: Bounds[PositiveFloat] = (3 / 4, 4 / 3)
+    """The range of that crop's width over its height."""
+    pad_crop: NonNegativeInt = 0
+    """The number of black pixels added on each side before a random crop to the original size."""
+    flip: Fraction = 0
+    """The probability of a horizontal flip."""
+    rand_augment: RandAugment | None = None
+    """RandAugment's settings."""
+    rotate: float = Field(0, ge=0, le=180)
+    """The image is rotated by up to this many degrees either way."""
+    color_jitter: Annotated[Jitter | None, BeforeValidator(_one_spread_for_all)] = None
+    """Colour jitter's settings, or one number for brightness, contrast and saturation."""
+    grey: Fraction = 0
+    """The probability that the image is converted to grey."""
+    blur: Blur | None = None
+    """A Gaussian blur's settings."""
+    erase: Fraction = 0
+    """The probability that a random box is filled with noise."""

@@ -33,9 +33,9 @@ FAINT = 32
 PILLOW_SIGNATURES = (b"BM", b"II*\0", b"MM\0*", b"P2", b"P3", b"P5", b"P6")
 
 
-def read_image(file: str, offset: int = 0, length: int | None = None) -> np.ndarray:
+def read_image(file: str) -> np.ndarray:
     """The image in `file`, or in `length` bytes of it, as uint8 of shape (height, width, 3)."""
-    return on_a_ground(read_with_alpha(file, offset, length))
+    return on_a_ground(read_with_alpha(file))
 
 
 def read_with_alpha(file: str, offset: int = 0, length: int | None = None) -> np.ndarray:

@@ -33,18 +33,15 @@ class ListedImages(ImageSet):
         """The parameters that say where the images lie. With them a pack finds its source again."""
         return {"root": self.folder}
 
-    def file_of(self, index: int) -> str:
-        return self.name(index)
-
     def place(self, index: int) -> Place:
-        return self.file_of(index), 0
+        return self.name(index), 0, None
 
     def sizes(self) -> np.ndarray:
         folder = os.fsencode(os.path.join(self.folder, ""))
         return file_sizes(name if name.startswith(b"/") else folder + name for name in self.listing.encoded_names())
 
     def with_alpha(self, index: int) -> np.ndarray:
-        return read_with_alpha(self.name(index))
+        return read_with_alpha(*self.place(index))
 
     def decode(self, index: int) -> np.ndarray:
         return on_a_ground(self.with_alpha(index))

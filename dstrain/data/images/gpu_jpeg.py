@@ -26,7 +26,6 @@ from dstrain.data.images.augment import View, ViewBatch
 from dstrain.data.images.base import ImageSet
 from dstrain.data.images.batch_crop import Crops
 from dstrain.data.images.folder import ListedImages
-from dstrain.data.images.tar import WebDataset
 from dstrain.data.images.views import BuiltIn, with_pixels
 from dstrain.data.reading import Job, Reader, read_job
 from dstrain.data.sampler import SampleRng
@@ -53,9 +52,9 @@ def plain_jpeg(images: ImageSet, index: int) -> Jpeg | None:
     """The sample's file, if it is a whole, upright, baseline YCbCr JPEG. Decoders treat other kinds differently."""
     if not (isinstance(images, ListedImages) and _decodes_as_built_in(type(images))):
         return None
-    path, offset = images.place(index)
+    path, offset, length = images.place(index)
     with suppress(Exception), open(path, "rb") as file:  # the ordinary way will name the fault
-        length = int(images.sizes()[index]) if isinstance(images, WebDataset) else os.fstat(file.fileno()).st_size
+        length = os.fstat(file.fileno()).st_size if length is None else length
         if length > MAX_JPEG_BYTES:
             return None
         stream = io.BytesIO(data := os.pread(file.fileno(), length, offset))
@@ -76,7 +75,7 @@ def plain_jpeg(images: ImageSet, index: int) -> Jpeg | None:
 
 def _decodes_as_built_in(kind: type[ListedImages]) -> bool:
     """A user's subclass may change the pixels as it reads them."""
-    return kind.decode is ListedImages.decode and kind.with_alpha in (ListedImages.with_alpha, WebDataset.with_alpha)
+    return kind.decode is ListedImages.decode and kind.with_alpha is ListedImages.with_alpha
 
 
 def decodes_on(images: ImageSet, device: torch.device) -> bool:
@@ -193,7 +192,7 @@ class GpuJpegReader(Reader):
         local_ranks: int,
     ) -> None:
         super().__init__(_PartlyDecoded(built_in, share), seed, workers, device, local_ranks)
-        self.source, self._built_in, self._share, self._seed, self._device = source, built_in, share, seed, device
+        self.source, self._built_in, self._share, self._seed = source, built_in, share, seed
         self._thread = ThreadPoolExecutor(1, "dstrain-jpeg", self._start_thread)
 
     def map(self, jobs: Iterable[Job], spare: int = 2) -> Iterator[tuple[HostBatch, HostBatch | None]]:
@@ -208,9 +207,9 @@ class GpuJpegReader(Reader):
 
     def _start_thread(self) -> None:
         """The decoder waits for the current stream, which must therefore not be the one that trains."""
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-            torch.cuda.set_stream(torch.cuda.Stream(self._device, priority=-1))
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.cuda.set_stream(torch.cuda.Stream(self.device, priority=-1))
 
     def _decoded(self, job: Job, host: HostBatch) -> HostBatch:
         refused: frozenset[int] = frozenset()
@@ -222,16 +221,16 @@ class GpuJpegReader(Reader):
                 host = read_job(_PartlyDecoded(self._built_in, self._share, refused), self._seed, job)
 
     def _pixels(self, pixels: _Pixels) -> Tensor:
-        batch = torch.empty(pixels.shape, dtype=torch.uint8, device=self._device)
-        batch[upload(pixels.rows, self._device)] = upload(pixels.decoded, self._device)
+        batch = torch.empty(pixels.shape, dtype=torch.uint8, device=self.device)
+        batch[upload(pixels.rows, self.device)] = upload(pixels.decoded, self.device)
         for group in pixels.groups:
             files = group.data.split(group.lengths)
-            if (flat := _decode(files, group.shapes, self._device)) is None:
+            if (flat := _decode(files, group.shapes, self.device)) is None:
                 singly = zip(group.samples, files, group.shapes, strict=True)
-                refused = {sample for sample, file, shape in singly if _decode([file], [shape], self._device) is None}
+                refused = {sample for sample, file, shape in singly if _decode([file], [shape], self.device) is None}
                 raise _RefusedError(refused or set(group.samples))
-            rows, crops = upload((group.rows, group.crops), self._device)
+            rows, crops = upload((group.rows, group.crops), self.device)
             batch[rows] = crops.cut(flat)
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             torch.cuda.current_stream().record_event().synchronize()  # only this thread waits
         return batch

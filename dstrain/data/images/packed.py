@@ -150,7 +150,7 @@ def _stamp(dataset: ListedImages) -> str:
     listing = dataset.listing  # its labels, unlike the set's, are not changed by use_classes
     facts: list[object] = [digest(listing.text), digest(listing.labels), listing.classes]
     picks = range(0, len(dataset), (len(dataset) - 1) // FILES_STAMPED + 1)
-    for file in dict.fromkeys(dataset.file_of(index) for index in picks):
+    for file in dict.fromkeys(dataset.place(index)[0] for index in picks):
         with suppress(OSError):  # a missing file is missing from the hash too
             facts.append(((stat := os.stat(file)).st_size, int(stat.st_mtime)))
     return digest(ascii(facts).encode())

@@ -94,7 +94,7 @@ class ResidentReader(Reader):
     """The host only draws the crops and augmentations. The batches are those that workers would give."""
 
     def __init__(self, built_in: BuiltIn, resident: ResidentImages, source: Source, seed: int, *_: Any) -> None:
-        self.source, self.workers = source, 0
+        self.source, self.device = source, resident.flat.device
         self._built_in, self._resident, self._seed = built_in, resident, seed
 
     def map(self, jobs: Iterable[Job], spare: int = 2) -> Iterator[tuple[HostBatch, HostBatch | None]]:

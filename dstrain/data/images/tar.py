@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from dstrain.data.contents import Place
-from dstrain.data.images.decode import IMAGE_SUFFIXES, read_with_alpha
+from dstrain.data.images.decode import IMAGE_SUFFIXES
 from dstrain.data.images.folder import ListedImages
 from dstrain.data.images.labels import number_labels
 from dstrain.data.listing import Listing, is_stray, remembered
@@ -37,17 +37,12 @@ class WebDataset(ListedImages):
         folder = Path(os.path.commonpath([os.path.dirname(shard) for shard in shards]))
         self.use_listing(folder, remembered(("tar", *shards), lambda: (_index(shards, folder), shards)))
 
-    def file_of(self, index: int) -> str:
-        return self._shards[self.listing.places[index, 0]]
-
     def place(self, index: int) -> Place:
-        return self.file_of(index), int(self.listing.places[index, 1])
+        shard, offset, length = self.listing.places[index].tolist()
+        return self._shards[shard], offset, length
 
     def sizes(self) -> np.ndarray:
         return self.listing.places[:, 2]
-
-    def with_alpha(self, index: int) -> np.ndarray:
-        return read_with_alpha(*self.place(index), int(self.listing.places[index, 2]))
 
     def location(self) -> dict[str, Path]:
         return {"root": self.root}

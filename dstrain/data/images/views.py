@@ -116,11 +116,5 @@ class Subset(Derived):
     def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Any:
         return self.base.sample(self.indices[index], draws, side)
 
-    def stack(self, samples: list[Any]) -> Any:
-        return self.base.stack(samples)
-
-    def finish(self, batch: Any) -> Any:
-        return self.base.finish(batch)
-
     def name(self, index: int) -> str:
         return super().name(self.indices[index])

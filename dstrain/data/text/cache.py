@@ -18,6 +18,7 @@ from dstrain.errors import UserError
 
 VERSION = 2
 _NOTES = "notes.json"
+_UNREADABLE = (OSError, ValueError, KeyError)
 
 Append = Callable[[str, Any], None]
 
@@ -33,22 +34,17 @@ class Entry:
 def cached(root: Path, key: object, dtypes: Mapping[str, str], fill: Callable[[Append], dict[str, Any]]) -> Entry:
     """The entry for `key`. If there is none, `fill` appends to its arrays by name, and returns its notes."""
     folder = root / digest(json.dumps([VERSION, key]).encode())
-    if entry := _open(folder, dtypes):
-        return entry
+    with suppress(*_UNREADABLE):
+        return _read(folder, dtypes)
     try:
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if not (entry := _open(folder, dtypes)):
-                _write(folder, dtypes, fill)
+            with suppress(*_UNREADABLE):  # another rank may have written it meanwhile
+                return _read(folder, dtypes)
+            _write(folder, dtypes, fill)
     except OSError as error:
         raise UserError(f"cannot write tokens to {root}: {error.strerror}. Choose another params.cache_dir.") from None
-    return entry or _read(folder, dtypes)
-
-
-def _open(folder: Path, dtypes: Mapping[str, str]) -> Entry | None:
-    with suppress(OSError, ValueError, KeyError):
-        return _read(folder, dtypes)
-    return None
+    return _read(folder, dtypes)
 
 
 def _read(folder: Path, dtypes: Mapping[str, str]) -> Entry:

@@ -43,9 +43,8 @@ class Template:
         self._added = any_of(list(filter(str.strip, tokenizer.get_added_vocab())))
         self._units = re.compile(rf"{self._added.pattern}|<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
         self._choose_forms()
-        asked, prompt = self._sample(), self._sample(prompt=True)
-        self._prompt = prompt
-        self.header = prompt[self._shared_length(asked, prompt) :]
+        self._prompt = self._sample(prompt=True)
+        self.header = self._prompt[self._shared_length(self._sample(), self._prompt) :]
         """What opens the assistant's turn."""
         self._missing_header = ""
         if not self.header:  # the template ignores add_generation_prompt

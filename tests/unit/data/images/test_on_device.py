@@ -248,7 +248,7 @@ def test_small_micro_batches_are_uploaded_once(monkeypatch, values, uploads):
     monkeypatch.setattr(transfer, "upload", lambda *arguments: calls.append(1) or upload(*arguments))
     reader, hosts = Reader(Digits(), 0, 0, CUDA, 1), [transfer.HostBatch(torch.ones(values), []) for _ in range(2)]
     reader.finish = lambda batch: batch
-    batches = MicroBatches(reader, hosts, None, CUDA)
+    batches = MicroBatches(reader, hosts, None)
     assert [float(batch.sum()) for _ in range(2) for batch in batches] == [values] * 4 and len(calls) == uploads
 
 
