@@ -1,4 +1,4 @@
-"""The weights in a folder written by DeepSpeed's own `save_checkpoint`."""
+"""Reads the weights in a folder written by DeepSpeed's own `save_checkpoint`."""
 
 import math
 import re
@@ -16,7 +16,7 @@ Fragments = dict[str, tuple[tuple[int, ...], list[torch.Tensor]]]
 
 
 def find_tag(folder: Location) -> Location | None:
-    """The folder with the files, given it or its parent."""
+    """Returns the folder that has the checkpoint's files, given that folder or its parent."""
     if (folder / "latest").is_file():
         folder = folder / (folder / "latest").read().decode().strip()
     elif len(tags := [child for child in folder.children() if _files(child, "model")]) == 1:
@@ -25,7 +25,7 @@ def find_tag(folder: Location) -> Location | None:
 
 
 def read_fragments(folder: Location) -> Fragments:
-    """Trained weights come from the fp32 master copies where there are any, and all else from the module."""
+    """Reads all tensors. Trained weights come from the fp32 master copies if there are any."""
     if any(not re.search(r"mp_rank_00_", file.name) for file in _files(folder, "model")):
         raise UserError(f"{folder} holds a model that is split by tensor or pipeline parallelism.")
     models = [load_pickle(file) for file in _files(folder, "model")]
@@ -50,7 +50,7 @@ def _files(folder: Location, kind: str) -> list[Location]:
 
 
 def _flat_partitions(module: Fragments, optimizers: list[dict[str, Any]]) -> Fragments:
-    """Stages 1 and 2 cut each group into one run of elements per rank."""
+    """Collects the fragments of ZeRO stages 1 and 2, which give each rank one slice of each flat parameter group."""
     found: dict[str, list[torch.Tensor]] = defaultdict(list)
     for state in optimizers:
         for flat, places in zip(state["single_partition_of_fp32_groups"], state["param_slice_mappings"], strict=True):
@@ -60,7 +60,7 @@ def _flat_partitions(module: Fragments, optimizers: list[dict[str, Any]]) -> Fra
 
 
 def _stage_three(models: list[dict[str, Any]], optimizers: list[dict[str, Any]]) -> Fragments:
-    """Stage 3 cuts each parameter into one equal, padded share per rank."""
+    """Collects the fragments of ZeRO stage 3, which gives each rank an equal, padded share of each parameter."""
     tensors: Fragments = {}
     flats = [state["fp32_flat_groups"] for state in optimizers]
     group = offset = 0

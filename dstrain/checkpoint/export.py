@@ -1,4 +1,4 @@
-"""From a checkpoint to plain safetensors, a bounded piece at a time."""
+"""Exports a checkpoint as plain safetensors, a small chunk at a time."""
 
 import json
 import math
@@ -25,7 +25,7 @@ _CHUNK_BYTES = 32 * 2**20
 
 
 def model_tensors(checkpoint: Checkpoint, *, ema: bool = False) -> dict[str, str]:
-    """The stored name for each name of the model's own state dict."""
+    """Maps each name in the model's state dict to the name under which the checkpoint stores it."""
     if ema and not any(name.startswith(EMA) for name in checkpoint.shapes):
         raise UserError(f"{checkpoint.folder} holds no EMA: its run had no solver.ema.")
     own = [name.removeprefix(WEIGHTS) for name in checkpoint.shapes if name.startswith(WEIGHTS)]
@@ -79,14 +79,14 @@ def export_weights(
 
 
 def weight_files(file: Location) -> list[Location]:
-    """The files that stand for `file`, whole or split."""
+    """Returns the existing files that make up `file`: itself, or its numbered parts and their index."""
     stem = re.escape(file.name.removesuffix(".safetensors"))
     pattern = rf"{stem}(-\d{{5}}-of-\d{{5}})?\.safetensors({re.escape(INDEX)})?"
     return [child for child in file.parent.children() if re.fullmatch(pattern, child.name)]
 
 
 def exported_step(file: Location) -> int | None:
-    """The step from which `file` was exported, if it is there."""
+    """Returns the step from which `file` was exported, or None if it is missing or does not say."""
     try:
         if (index := file.parent / (file.name + INDEX)).exists():
             return int(json.loads(index.read())["metadata"]["step"])

@@ -12,13 +12,13 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def head_tensors(model: nn.Module, shapes: Shapes, stored: Shapes) -> set[str]:
-    """Of the model's `shapes`. `stored` has the file's shapes under the model's names."""
+    """Returns the names in `shapes` that belong to the head. `stored` has the file's shapes by the same names."""
     modules = dict(model.named_modules())
     layers = [name for name, module in modules.items() if isinstance(module, _OUTPUT_LAYERS)]
     heads = _declared(model, modules)
     if not heads:
         heads = [name for name in _USUAL_NAMES if name in modules]
-        # A layer of which only the number of outputs has changed feeds no other if all inputs are as wide as before.
+        # If no layer's input width has changed, a layer with another number of outputs feeds no other: it is a head.
         weights = {name: key for name in layers if (key := f"{name}.weight") in shapes and key in stored}
         if all(shapes[key][1:] == stored[key][1:] for key in weights.values()):
             heads += [name for name, key in weights.items() if shapes[key] != stored[key]]
@@ -29,7 +29,7 @@ def head_tensors(model: nn.Module, shapes: Shapes, stored: Shapes) -> set[str]:
 
 
 def _declared(model: Any, modules: dict[str, nn.Module]) -> list[str]:
-    """As timm's models and dstrain's own declare theirs."""
+    """Returns the head modules that a model declares through `pretrained_cfg` or `get_classifier`, as in timm."""
     names = (getattr(model, "pretrained_cfg", None) or {}).get("classifier") or []
     names = [names] if isinstance(names, str) else list(names)
     found = model.get_classifier() if hasattr(model, "get_classifier") else ()

@@ -17,8 +17,11 @@ LEDGER = "configs/dstrain_files.json"
 
 
 class Ledger:
-    """A name is listed before its file is written, so a kill never leaves a file of the run's unlisted. A name that
-    ends in a slash stands for a whole folder."""
+    """Records a run's files in `configs/dstrain_files.json`, and protects all other files in its folder.
+
+    A name is recorded before its file is written, so a kill never leaves one unrecorded. A name that ends in a slash
+    stands for a whole folder.
+    """
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder
@@ -46,8 +49,8 @@ class Ledger:
                 self._save()
 
     def conflict(self, patterns: Iterable[str]) -> str | None:
-        """An error message if shell-style `patterns` match files that the run did not make."""
-        found = (file for pattern in patterns for file in _in_the_way(self._folder, pattern))
+        """Returns an error message if shell-style `patterns` match files that the run did not make."""
+        found = (file for pattern in patterns for file in _matching_files(self._folder, pattern))
         if not (names := sorted({self._name(file) for file in found if not self._is_listed(file)})):
             return None
         return (
@@ -66,17 +69,19 @@ class Ledger:
         (self._folder / LEDGER).replace(json.dumps(sorted(self._names), indent=0).encode())
 
 
-def _in_the_way(folder: Location, pattern: str) -> Iterator[Location]:
-    """What matches `pattern`, or is a file where the pattern needs a folder."""
+def _matching_files(folder: Location, pattern: str) -> Iterator[Location]:
+    """Yields the files that match `pattern`, and any file that sits where the pattern needs a folder."""
     first, _, rest = pattern.partition("/")
     for child in folder.children():
         if fnmatchcase(child.name, first):
-            yield from _in_the_way(child, rest) if rest and not child.is_file() else [child]
+            yield from _matching_files(child, rest) if rest and not child.is_file() else [child]
 
 
 def _unlisted_files_of_run(folder: Location) -> set[str]:
-    """For a run without a ledger: one of an earlier version, or one whose ledger was removed. Until its training has
-    finished, a run has only its summary and weights beside its subfolders."""
+    """Infers the files of a run that has no ledger, because an earlier version made it or the ledger was removed.
+
+    Until it has finished training, a run has written only its subfolders, its summary and its weights.
+    """
     trained = bool(CheckpointStore(folder).steps())
     if not (trained or "dstrain" in _read_json(folder / ENVIRONMENT) or "preprocessing" in _read_json(folder / INPUTS)):
         return set()

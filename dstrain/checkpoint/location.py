@@ -33,7 +33,7 @@ class Location:
     fs: Any
     path: str
     guard: Guard | None = field(default=None, compare=False, repr=False)
-    """A run's folder has one, and hands it on to every location below it."""
+    """Protects the user's files in a run's folder. Every location below that folder inherits it."""
 
     @classmethod
     def parse(cls, address: str | Path) -> Self:
@@ -68,7 +68,7 @@ class Location:
         return Location(self.fs, self.path.rpartition("/")[0], self.guard)
 
     def exists(self) -> bool:
-        """fsspec's own answer is also no when the store cannot be reached."""
+        """Whether the path exists. Unlike fsspec's `exists`, this raises if the store cannot be reached."""
         try:
             return bool(self.fs.info(self.path))
         except (FileNotFoundError, NotADirectoryError):
@@ -99,7 +99,7 @@ class Location:
             self.guard.claim(self)
 
     def write(self, chunks: Chunks) -> None:
-        """Write a new file through to the disk."""
+        """Writes a new file and syncs it to disk."""
         self.claim()
         if self.is_local:
             os.makedirs(self.parent.path, exist_ok=True)
@@ -111,7 +111,7 @@ class Location:
                 os.fsync(file.fileno())
 
     def replace(self, content: bytes | Chunks) -> None:
-        """Write so that a reader finds the old content or the new, whenever the writer is killed."""
+        """Writes atomically: a reader finds the old content or the new, even if the writer is killed."""
         self.claim()
         if isinstance(content, bytes) and not self.is_local:
             self.fs.pipe_file(self.path, content)
@@ -136,7 +136,7 @@ class Location:
         os.close(folder)
 
     def remove(self) -> None:
-        """Does nothing to a file that the guard protects."""
+        """Removes the file or folder, unless it is missing or the guard protects it."""
         if self.guard and not self.guard.may_change(self):
             return
         with suppress(FileNotFoundError):
@@ -144,7 +144,7 @@ class Location:
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
-        """A path to map the file from. An open file outlives its temporary copy's name."""
+        """Yields a local path of the file, downloading a temporary copy if needed. A mapping stays valid afterwards."""
         if self.is_local:
             yield Path(self.path)
             return

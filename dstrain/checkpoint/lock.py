@@ -26,7 +26,7 @@ def _in_use(folder: Location, holder: str) -> UserError:
 
 
 class _FileLock:
-    """The system drops the lock when its process dies, and forked loader workers do not inherit it."""
+    """A POSIX lock on a local folder. It ends when its process dies, and forked workers do not inherit it."""
 
     def __init__(self, folder: Location) -> None:
         os.makedirs(folder.path, exist_ok=True)
@@ -44,14 +44,14 @@ class _FileLock:
         self._file.flush()
 
     def check(self) -> None:
-        pass
+        """Does nothing, since no other job can take the lock from a live process."""
 
     def release(self) -> None:
         self._file.close()
 
 
 class _Lease:
-    """A store has no locks. The holder keeps rewriting a file, and one that stays unchanged is a dead job's."""
+    """A lock for object stores. The holder keeps rewriting a file, and one that stays unchanged may be taken over."""
 
     def __init__(self, folder: Location) -> None:
         self._folder, self._file = folder, folder / LOCK
@@ -67,6 +67,7 @@ class _Lease:
         self._renewer.start()
 
     def check(self) -> None:
+        """Raises if another job has taken over the folder."""
         if not self._held():
             raise RunError(f"another job has taken over {self._folder}")
 
@@ -96,7 +97,7 @@ class _Lease:
 
     def _renew(self) -> None:
         while not self._released.wait(RENEWAL_SECONDS):
-            with suppress(Exception):  # a store that is away fails the next save, which says so
+            with suppress(Exception):  # if the store is unreachable, the next save reports it
                 if self._held():
                     self._file.replace(f"{self._owner}{time.time()}".encode())
 
@@ -105,4 +106,5 @@ Lock = _FileLock | _Lease
 
 
 def lock_folder(folder: Location) -> Lock:
+    """Locks a run's folder, or raises if another job is using it."""
     return _FileLock(folder) if folder.is_local else _Lease(folder)

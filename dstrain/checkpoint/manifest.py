@@ -16,7 +16,7 @@ MODEL = "model."
 
 
 class DamagedError(Exception):
-    """A checkpoint is not as it was written."""
+    """Raised when a checkpoint's files are missing or do not match their checksums."""
 
 
 class Piece(NamedTuple):
@@ -46,7 +46,7 @@ class Manifest(BaseModel):
     step: int
     state: dict[str, Any]
     aliases: dict[str, str]
-    """The further names of tied weights."""
+    """Maps each additional name of a tied weight to the name under which it is stored."""
     tensors: dict[str, TensorInfo]
     shards: dict[str, Shard]
 

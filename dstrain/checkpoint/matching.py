@@ -20,10 +20,12 @@ _WRAPPER_PREFIXES = ("", "module.", "model.", "_orig_mod.", "model._orig_mod.", 
 
 @dataclass(frozen=True)
 class Match:
+    """How the tensors of a weights file correspond to those of a model."""
+
     sources: dict[str, str]
     """The file's name for each tensor of the model that is loaded."""
     reshaped: dict[str, str]
-    """The same for those that the file has in another shape."""
+    """The file's name for each tensor of the model that it has in another shape."""
     missing: list[str]
     unused: list[str]
 
@@ -47,7 +49,7 @@ class Match:
             raise UserError(f"{weights.origin} is of a model with more layers: this one has no {name_some(deeper)}.")
 
     def hint(self, model: nn.Module) -> str:
-        """A model may know, from the file's other tensors, which of its params would make them fit."""
+        """Returns the model's own advice, if any, on which params would make the file's unused tensors fit."""
         advise = getattr(model, "advice_on_weights", None)
         return f" {advice}" if advise and (advice := advise(self.unused)) else ""
 
@@ -61,8 +63,10 @@ def _without_numbers(name: str) -> str:
 
 
 def match_weights(weights: Weights, shapes: Shapes, parameters: Collection[str], aliases: Mapping[str, str]) -> Match:
-    """Enough of `parameters` must match. `aliases` gives the further names of tied weights, of which a file may hold
-    any."""
+    """Matches the file's tensors to the model's `shapes`, and raises if too few of `parameters` are found.
+
+    `aliases` maps the additional names of tied weights to their first names. A file may use any of them.
+    """
     candidates = ({name.removeprefix(prefix): name for name in weights.shapes} for prefix in _WRAPPER_PREFIXES)
     offered = max(candidates, key=lambda names: len(names.keys() & shapes.keys()))
     for alias, name in aliases.items():
@@ -91,7 +95,9 @@ def match_weights(weights: Weights, shapes: Shapes, parameters: Collection[str],
 
 
 def _are_alike(weights: Weights, first: str, second: str) -> bool:
-    """Tensors that were trained apart differ throughout, so their first values tell."""
+    """Whether two tensors of the file are equal. Only their first values are compared, as untied ones differ
+    throughout.
+    """
     if first == second or weights.shapes[first] != weights.shapes[second]:
         return first == second
     values = torch.empty(2, min(math.prod(weights.shapes[first]), _COMPARED_VALUES), device="cpu")
@@ -101,7 +107,7 @@ def _are_alike(weights: Weights, first: str, second: str) -> bool:
 
 
 def fill_module(module: nn.Module, weights: Weights, *, may_be_deeper: bool = False) -> None:
-    """Reads all weights of a plain module, which may be on meta. If `may_be_deeper`, the file can have more layers."""
+    """Loads all weights of an unsharded module, which may be on meta. If `may_be_deeper`, extra layers are ignored."""
     tensors, aliases = named_tensors(module)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     match = match_weights(weights, shapes, dict(module.named_parameters()), aliases)

@@ -11,14 +11,14 @@ import torch
 from dstrain.checkpoint.location import Location
 from dstrain.errors import UserError
 
-# Settings that trainers commonly store beside their weights. They are read as inert records.
-_BYSTANDERS = re.compile(
+# Settings that trainers commonly store beside their weights. They are read as `InertObject`s.
+_IGNORED_CLASSES = re.compile(
     r"(deepspeed|numpy|omegaconf|easydict|pathlib|datetime)\..*|argparse\.Namespace|types\.SimpleNamespace"
 )
 
 
-class Record:
-    """Stands in for a pickled object and keeps its attributes, with none of its behaviour."""
+class InertObject:
+    """Replaces a pickled object. It keeps the object's attributes and runs none of its code."""
 
     def __init__(self, *arguments: Any) -> None:
         pass
@@ -32,12 +32,12 @@ def load_pickle(file: Location) -> Any:
         try:
             zipped = zipfile.is_zipfile(path)
             named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
-            if code := [name for name in named if not _BYSTANDERS.fullmatch(name)]:
+            if code := [name for name in named if not _IGNORED_CLASSES.fullmatch(name)]:
                 raise UserError(
                     f"{file} holds pickled code ({', '.join(sorted(code)[:3])}), which dstrain never runs. "
                     "Save the model's state_dict() alone."
                 )
-            with torch.serialization.safe_globals([(type("Record", (Record,), {}), name) for name in named]):
+            with torch.serialization.safe_globals([(type("InertObject", (InertObject,), {}), name) for name in named]):
                 return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
         except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, LookupError, OSError) as error:
             raise UserError(

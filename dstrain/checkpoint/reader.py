@@ -16,7 +16,7 @@ _OPEN_SHARDS = 8
 
 
 class Checkpoint:
-    """Everything that it reads is checked against the manifest, and a mismatch raises `DamagedError`."""
+    """Reads a checkpoint. All data is checked against the manifest, and a mismatch raises `DamagedError`."""
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
@@ -70,7 +70,7 @@ class Checkpoint:
 
 @contextmanager
 def _reading(file: str) -> Iterator[None]:
-    """Other errors, such as a store that is away, say nothing about the checkpoint and pass through."""
+    """Turns a missing file or a disk error into `DamagedError`. Others, such as an unreachable store, pass through."""
     try:
         yield
     except FileNotFoundError:

@@ -18,13 +18,14 @@ log = logging.getLogger(__name__)
 def resampled(
     model: nn.Module, shapes: Shapes, weights: Weights, sources: Mapping[str, str], size: tuple[int, int] | None
 ) -> dict[str, Tensor]:
-    """New values for those tensors of another shape that can be fitted, such as a position table.
+    """Returns new values for tensors that can be adapted to the model's shapes, such as a position embedding.
 
-    `sources` gives the file's name for each of the model's, and `size` that of the images which it was trained on.
+    `sources` gives the file's name for each of the model's tensors. `size` is the image size that the file was trained
+    on.
     """
     unfit = [name for name, source in sources.items() if weights.shapes[source] != shapes[name]]
     owners = {prefix: module for prefix, module in model.named_modules() if hasattr(module, "pretrained_cfg")}
-    for prefix, owner in owners.items():  # a table may be as long, yet of a grid with other sides
+    for prefix, owner in owners.items():  # a table of equal length may belong to another grid
         own_size = getattr(getattr(owner, "patch_embed", None), "img_size", None)
         if size and own_size and size != tuple(own_size) and (table := f"{prefix}.pos_embed".lstrip(".")) in sources:
             unfit += [table] * (table not in unfit)
@@ -60,7 +61,7 @@ def _read(weights: Weights, source: str, with_values: bool) -> Tensor:
 
 
 def _with_other_size(owner: Any, state: dict[str, Tensor], size: tuple[int, int] | None) -> dict[str, Tensor]:
-    """Each family of timm's models has a function for this in its file."""
+    """Resamples `state` with the `checkpoint_filter_fn` of the timm module that defines the model."""
     files = [inspect.getmodule(kind) for kind in type(owner).__mro__ if kind.__module__.startswith("timm.")]
     if not (fit := next((file.checkpoint_filter_fn for file in files if hasattr(file, "checkpoint_filter_fn")), None)):  # type: ignore[union-attr]
         return state
@@ -76,7 +77,7 @@ def _with_other_size(owner: Any, state: dict[str, Tensor], size: tuple[int, int]
 
 
 def _with_other_channels(owner: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A first layer for grey images is the sum of the one for colours."""
+    """Adapts a first convolution from colour to grey images by summing over its input channels."""
     wanted = dict(owner.named_parameters())
     for name in _first_weights(owner):
         if name in state and state[name].shape[1:2] == (3,) and wanted[name].shape[1:2] == (1,):
@@ -86,7 +87,7 @@ def _with_other_channels(owner: Any, state: dict[str, Tensor]) -> dict[str, Tens
 
 @contextmanager
 def _as_shapes(model: nn.Module, shapes: Shapes) -> Iterator[None]:
-    """Under ZeRO-3 a parameter is empty, whereas timm reads its shape."""
+    """Temporarily replaces parameters with meta tensors of full shape. timm reads shapes, which ZeRO-3 empties."""
     kept = {module: module._parameters for module in model.modules()}
     for prefix, module in model.named_modules():
         whole = {name: shapes.get(f"{prefix}.{name}".lstrip(".")) for name in kept[module]}

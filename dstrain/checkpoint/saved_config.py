@@ -11,7 +11,7 @@ SUMMARY = "summary.json"
 
 
 def saved_settings(run: Location) -> Any:
-    """As they stand in the file, unchecked."""
+    """Returns the content of a run's `configs/config.yaml`, unchecked."""
     try:
         text = (run / CONFIG).read().decode("utf-8-sig")
     except Exception as error:  # each store's client has errors of its own

@@ -26,7 +26,7 @@ _SAVING = "saving"
 
 @dataclass(frozen=True)
 class Slot:
-    """This rank's live memory for the elements of a flattened tensor from `start` on."""
+    """The part of a flattened tensor that this rank holds: `values` are its elements from `start` on."""
 
     name: str
     shape: Sequence[int]
@@ -38,6 +38,8 @@ class Slot:
 
 @dataclass
 class _Block:
+    """A buffer in host memory that becomes one shard file."""
+
     memory: torch.Tensor
     used: int = 0
     contents: dict[Entry, tuple[str, int, torch.Tensor]] = field(default_factory=dict)
@@ -45,6 +47,8 @@ class _Block:
 
 @dataclass
 class _Save:
+    """One checkpoint that is being written."""
+
     step: int
     folder: Location
     token: str
@@ -56,6 +60,15 @@ class _Save:
 
 
 class Saver:
+    """Copies each rank's state to host memory, and writes it in a background thread.
+
+    Args:
+        store: Where the checkpoints go.
+        buffer_bytes: The most host memory to use. With more state than that, `save` waits for writes.
+        pin: Whether that memory is pinned, for faster copies from a GPU.
+        tick: Called whenever saving makes progress.
+    """
+
     def __init__(
         self, store: CheckpointStore, buffer_bytes: int, *, pin: bool = False, tick: Callable[[], None]
     ) -> None:
@@ -80,7 +93,7 @@ class Saver:
         before_commit: Callable[[], None] = lambda: None,
         after_commit: Callable[[], None] = lambda: None,
     ) -> None:
-        """All ranks call this. The two callbacks run on rank 0, in the background."""
+        """Starts a save, and returns once the slots are copied. All ranks call it. The callbacks run on rank 0."""
         self.finish()
         # Shards carry a token, so that those of a second save of this step cannot replace the first's.
         draft, token = ranks.from_first((self.store.draft(step).name, uuid.uuid4().hex[:8]))
@@ -95,12 +108,13 @@ class Saver:
             self.finish()
 
     def finish(self) -> None:
+        """Waits for the save in progress, and raises if it failed."""
         if self._pending:
             self._pending.result()
             self._pending = None
 
-    def linger(self, seconds: float) -> None:
-        """Give a save in flight some time to complete."""
+    def wait_for_save(self, seconds: float) -> None:
+        """Waits up to `seconds` for the save in progress. It never raises."""
         wait([pending] if (pending := self._pending) else [], seconds)
 
     def close(self) -> None:
@@ -181,6 +195,7 @@ def _write_shard(file: Location, block: _Block) -> Shard:
 
 
 def _attempt(*actions: Callable[[], None]) -> str | None:
+    """Runs the actions in order, and returns the message of the first error, if any."""
     try:
         for action in actions:
             action()

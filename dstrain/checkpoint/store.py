@@ -1,4 +1,4 @@
-"""The `checkpoint/` folder of a run: which checkpoints it has, and how they come and go atomically."""
+"""The `checkpoint/` folder of a run: listing, committing and removing checkpoints atomically."""
 
 import re
 from collections.abc import Collection
@@ -11,8 +11,11 @@ _DRAFT = re.compile(rf"\.(old_)?step_\d+{UNFINISHED}")
 
 
 class CheckpointStore:
-    """On a disk a checkpoint appears by the renaming of its folder. A store has no renaming: there the manifest,
-    which is written last, makes a checkpoint. The same holds when a step is saved a second time."""
+    """The checkpoints of one run.
+
+    On a disk, a checkpoint is committed by renaming its folder. In an object store, and when a step is saved a second
+    time, it is committed by writing the manifest last.
+    """
 
     def __init__(self, run: Location) -> None:
         self.root = run / "checkpoint"
@@ -22,12 +25,12 @@ class CheckpointStore:
         return self.root / f"step_{step}"
 
     def steps(self) -> list[int]:
-        """The steps of the checkpoints that were once complete, newest first."""
+        """Returns the steps of the committed checkpoints, newest first."""
         folders = self._folders().items()
         return sorted((step for step, f in folders if f.is_local or (f / MANIFEST).exists()), reverse=True)
 
     def draft(self, step: int) -> Location:
-        """Where the shards of a new checkpoint go."""
+        """Returns the folder into which a new checkpoint's shards are written."""
         folder = self.folder(step)
         return self.root / f".{folder.name}{UNFINISHED}" if folder.is_local and not folder.exists() else folder
 
@@ -67,12 +70,12 @@ class CheckpointStore:
 
 
 def _holds_only_own_files(folder: Location) -> bool:
-    """Hidden files count as such: they are drafts, or left by a file system or a file browser."""
+    """Whether the user has put no file into `folder`. Hidden files are drafts or system files, and are ignored."""
     return all(_OWN_FILE.fullmatch(file.name) for file in folder.children())
 
 
 def checkpoints_at(path: Location) -> list[Location]:
-    """The checkpoints that `path` stands for, newest first. It may be one, its manifest, a store or a run."""
+    """Returns the checkpoints at `path`, newest first. It may be a checkpoint, its manifest, `checkpoint/` or a run."""
     if path.name == MANIFEST:
         return [path.parent]
     if (path / MANIFEST).is_file():

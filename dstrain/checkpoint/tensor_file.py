@@ -1,4 +1,4 @@
-"""The parts of a safetensors file. The library writes only tensors that are all in memory, and only to a disk."""
+"""Helpers for streaming a safetensors file. The library needs all tensors in memory, and writes only to a disk."""
 
 import json
 import math
@@ -27,6 +27,8 @@ DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 @dataclass(frozen=True)
 class Entry:
+    """A tensor's name, type and shape in a safetensors header."""
+
     name: str
     dtype: torch.dtype
     shape: Sequence[int]
@@ -37,7 +39,7 @@ class Entry:
 
 
 def in_file_order(entries: Iterable[Entry]) -> list[Entry]:
-    """Wider types come first, which aligns every tensor with no padding."""
+    """Sorts wider types first, which aligns every tensor without padding."""
     return sorted(entries, key=lambda entry: -entry.dtype.itemsize)
 
 
@@ -53,5 +55,5 @@ def header(entries: Sequence[Entry], metadata: dict[str, str]) -> bytes:
 
 
 def as_bytes(flat: torch.Tensor) -> memoryview:
-    """The memory of a one-dimensional CPU tensor."""
+    """Returns the memory of a one-dimensional CPU tensor, without copying it."""
     return flat.view(torch.uint8).numpy().data

@@ -22,13 +22,16 @@ _WRAPPER_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_sta
 
 @dataclass(frozen=True)
 class Weights:
+    """Stored tensors that can be read by name and range."""
+
     origin: Location
     shapes: dict[str, tuple[int, ...]]
     read_into: Callable[[str, int, torch.Tensor], None]
-    """Fills a flat tensor with the elements of a name from a start on."""
+    """`read_into(name, start, out)` fills the flat tensor `out` with the elements of `name` from `start` on."""
 
 
 def open_weights(path: Location) -> Weights:
+    """Opens a run's folder, a checkpoint, a safetensors or pickle file, or a folder that DeepSpeed saved."""
     if path.is_file() and path.name != MANIFEST:
         return _from_file(path)
     if (index := path.parent / (path.name + INDEX)).is_file():
@@ -82,7 +85,7 @@ def _from_file(file: Location) -> Weights:
 
 
 def _tensors_of(file: Location) -> dict[str, torch.Tensor]:
-    """Both formats are mapped from the disk, so a rank reads only what it needs."""
+    """Memory-maps the tensors of a safetensors or pickle file, so that a rank reads only what it needs."""
     if not file.is_file():
         raise UserError(f"{file} does not exist.")
     if not file.name.lower().endswith(".safetensors"):

@@ -11,7 +11,7 @@ MODEL_CONFIGS, DS_CONFIGS = _HOME / "model_configs", _HOME / "ds_configs"
 
 
 def recipes() -> dict[str, Path]:
-    """By names such as demo/classification. Files at the top, or in a folder named common, are only bases."""
+    """Returns the recipes by name, such as demo/classification. Files at the top or in `common` are only bases."""
     paths = [path for path in sorted(MODEL_CONFIGS.glob("*/**/*.yaml")) if path.parent.name != "common"]
     return {path.relative_to(MODEL_CONFIGS).with_suffix("").as_posix(): path for path in paths}
 
@@ -21,7 +21,7 @@ def deepspeed_configs() -> dict[str, Path]:
 
 
 def find_recipe(name: str) -> Path | None:
-    """By its name, its path in a checkout, or the last part of its name if only one recipe has that."""
+    """Finds a recipe by its name, its path in a checkout, or the last part of its name if that is unique."""
     known = recipes()
     if path := known.get("demo/classification" if name == "demo" else name):
         return path

@@ -17,7 +17,7 @@ KeyPath = tuple[Any, ...]
 
 
 def expand(value: Any, references: dict[KeyPath, str], *, trusted: bool, path: KeyPath = ()) -> Any:
-    """A copy of a tree with the variables' values filled in. The texts that named them are added to `references`."""
+    """Returns a copy of a tree with `${env:NAME}` substituted. The original texts are added to `references` by path."""
     if isinstance(value, dict):
         return {key: expand(item, references, trusted=trusted, path=(*path, key)) for key, item in value.items()}
     if isinstance(value, list):

@@ -21,7 +21,7 @@ _WITH_PART = re.compile(r"(.*?\.(?:ya?ml|json))//(.*)", re.IGNORECASE)
 
 
 def locate(name: str, parent: str | None = None) -> str:
-    """The path or URL that `name` stands for in the file `parent`, or on the command line."""
+    """Resolves `name` to a path or URL, relative to the file `parent` or else to the working directory."""
     if isinstance(name, Fetched):
         return str(recipes().get(name) or beside(name.url, name))
     if is_url(name):
@@ -55,7 +55,9 @@ def read_text(origin: str) -> str:
         raise UserError(f"{shown} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-class Files:
+class ConfigFiles:
+    """Reads the files of one config, resolves `!include`, and enforces the limits on cycles and file count."""
+
     def __init__(self) -> None:
         self._composition = Composition(self._include)
         self._included: dict[str, yaml.Node | None] = {}
@@ -64,7 +66,7 @@ class Files:
 
     @contextmanager
     def opened(self, origin: str, relation: str) -> Iterator[Any]:
-        """A file's content. While it is open, a file that leads back to it is an error."""
+        """Yields a file's content. Opening the same file again inside the block is reported as a cycle."""
         text = self._enter(origin, relation)
         yield construct(compose(text, origin, self._composition), origin)
         self._open.pop()
@@ -79,7 +81,7 @@ class Files:
         return read_text(origin)
 
     def _include(self, tag: yaml.ScalarNode) -> yaml.Node:
-        """`!include other.yaml` is that file, and `!include other.yaml//a.b.0` a part of it."""
+        """Resolves `!include other.yaml` to that file's content, and `!include other.yaml//a.b.0` to a part of it."""
         parent, place = tag.start_mark.name, place_of(tag.start_mark)
         name, key = found.groups() if (found := _WITH_PART.fullmatch(tag.value)) else (tag.value, "")
         try:

@@ -1,4 +1,4 @@
-"""Objects that `dstrain.train` was given, as targets: `dstrain.config.given.model`, and so on."""
+"""Makes the objects that were passed to `dstrain.train` importable as targets, such as `dstrain.config.given.model`."""
 
 from collections.abc import Callable
 from typing import Any

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from dstrain.config.bundled import deepspeed_configs
 from dstrain.config.environment import KeyPath, expand
-from dstrain.config.files import Files, locate, read_text
+from dstrain.config.files import ConfigFiles, locate, read_text
 from dstrain.config.problems import describe
 from dstrain.config.remote import Fetched, refuse, require_harmless, unmarked
 from dstrain.config.saved_form import LoadedConfig
@@ -25,21 +25,29 @@ Overrides = Sequence[tuple[str, Any]]
 
 
 def load_config(source: Path | str, overrides: Overrides = (), *, trusted: bool = False) -> Config:
-    """`source` is a file, a URL or the name of a bundled recipe."""
+    """Reads and checks a config.
+
+    Args:
+        source: A file, a URL or the name of a bundled recipe.
+        overrides: Pairs of a dotted key and its new value.
+        trusted: Whether a config from a URL may name code to import and read the environment.
+    """
     origin = locate(str(source))
     return finish_config(read_tree(origin), overrides, origin, trusted=trusted)
 
 
 def read_tree(origin: str) -> dict[str, Any]:
-    return _read_with_bases(origin, Files())
+    """Returns a file's content merged with its bases, unchecked."""
+    return _read_with_bases(origin, ConfigFiles())
 
 
 def with_bases(own: dict[str, Any]) -> dict[str, Any]:
-    """For a config that is no file, and finds its bases from the working directory."""
-    return _inherit(dict(own), None, Files())
+    """Merges a config that was given as a dict with its bases, which are found from the working directory."""
+    return _inherit(dict(own), None, ConfigFiles())
 
 
 def finish_config(tree: dict[str, Any], overrides: Overrides, origin: str, *, trusted: bool = False) -> Config:
+    """Applies the overrides, substitutes environment variables, and validates the result."""
     origin = hide_in_text(origin)
     if not trusted and isinstance(layout := tree.get("deepspeed"), Fetched) and not _is_layout_name(layout):
         refuse(layout, "deepspeed names a local file")
@@ -99,7 +107,7 @@ def _is_layout_name(text: str) -> bool:
     return text == "auto" or text in deepspeed_configs()
 
 
-def _read_with_bases(origin: str, files: Files) -> dict[str, Any]:
+def _read_with_bases(origin: str, files: ConfigFiles) -> dict[str, Any]:
     with files.opened(origin, "inherit from") as own:
         if not isinstance(own, dict):
             problem = "should hold a mapping with keys such as model, dataloader and solver"
@@ -107,7 +115,7 @@ def _read_with_bases(origin: str, files: Files) -> dict[str, Any]:
         return _inherit(own, origin, files)
 
 
-def _inherit(own: dict[str, Any], origin: str | None, files: Files) -> dict[str, Any]:
+def _inherit(own: dict[str, Any], origin: str | None, files: ConfigFiles) -> dict[str, Any]:
     if isinstance(layout := own.get("deepspeed"), str) and not _is_layout_name(layout):
         if isinstance(layout, Fetched):
             with files.opened(locate(layout), "include") as content:
@@ -128,12 +136,12 @@ def _merge(base: Any, own: Any) -> Any:
         return own
     inherited = dict(base)
     if "params" in own and own.get("target", base.get("target")) != base.get("target"):
-        inherited.pop("params", None)  # they were another target's
-    for key, rival in _LENGTHS.items():
+        inherited.pop("params", None)  # they belong to the base's target
+    for key, other_key in _LENGTHS.items():
         if own.get(key) is not None:
-            inherited.pop(rival, None)
+            inherited.pop(other_key, None)
     merged = inherited | {key: _merge(inherited.get(key), value) for key, value in own.items()}
-    own_keys = {key: key for key in own}  # equal keys may differ in where they come from
+    own_keys = {key: key for key in own}  # an equal key may be `Fetched` in only one of the two
     return {own_keys.get(key, key): value for key, value in merged.items()}
 
 

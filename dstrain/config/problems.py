@@ -12,7 +12,7 @@ from dstrain.errors import suggest
 
 
 def describe(error: ValidationError, annotation: Any, value: Any, prefix: str = "") -> str:
-    """One line for each key of `value` that does not fit `annotation`."""
+    """Formats `error` as one line for each key of `value` that does not fit `annotation`."""
     causes: dict[str, list[str]] = {}
     found: dict[str, str] = {}
     for problem in error.errors():

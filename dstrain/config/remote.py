@@ -28,7 +28,7 @@ _DEEPSPEED_KEY = re.compile(
 
 
 class Fetched(str):
-    """Text from a URL. It stays recognisable through includes, merges and overrides."""
+    """A string that came from a URL. Its type keeps it recognisable through includes, merges and overrides."""
 
     url: str
 
@@ -44,7 +44,7 @@ def is_url(origin: str) -> bool:
 
 
 def beside(url: str, name: str) -> str:
-    """A file that the config at `url` refers to. It never is a local file, or one on another server."""
+    """Resolves `name` against `url`, and raises if the result is not on the same server."""
     with suppress(ValueError):
         found = urljoin(url, name)
         if urlsplit(found)[:2] == urlsplit(url)[:2]:
@@ -53,7 +53,7 @@ def beside(url: str, name: str) -> str:
 
 
 def fetch(url: str, most_bytes: int) -> bytes:
-    """The body, cut off soon after `most_bytes`."""
+    """Downloads `url`, and stops reading soon after `most_bytes`."""
     from http.client import HTTPException
     from urllib.request import Request, urlopen
 
@@ -98,15 +98,17 @@ def require_harmless(tree: dict[str, Any]) -> None:
 
 
 def refuse(text: Fetched, cause: str) -> NoReturn:
-    told = hide_in_text(f"{text.url} is not trusted, and {cause}")
-    raise UserError(f"{told}. Read the file, and add --trust_config if it is safe.")
+    message = hide_in_text(f"{text.url} is not trusted, and {cause}")
+    raise UserError(f"{message}. Read the file, and add --trust_config if it is safe.")
 
 
 def marked(tree: Any, url: str) -> Any:
+    """Returns a copy of `tree` with every string marked as coming from `url`."""
     return _map_text(tree, lambda text: fetched(text, url))
 
 
 def unmarked(tree: Any) -> Any:
+    """Returns a copy of `tree` with plain strings in place of `Fetched` ones."""
     return _map_text(tree, lambda text: str(text) if isinstance(text, Fetched) else text)
 
 
@@ -119,7 +121,7 @@ def _map_text(value: Any, convert: Callable[[str], str]) -> Any:
 
 
 def _walk(node: Any, above: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """The dotted key, the last name and the value of everything below `node`."""
+    """Yields the dotted key, the last name and the value of everything below `node`."""
     children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else []
     for name, value in children:
         yield f"{above}{name}", name, value

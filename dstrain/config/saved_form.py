@@ -27,14 +27,14 @@ class LoadedConfig(Config):
 
 
 def saved_tree(config: Config) -> dict[str, Any]:
-    """What `configs/config.yaml` holds."""
+    """Returns the content of `configs/config.yaml`."""
     tree = config.model_dump(mode="json")
     references = dict(_unchanged_references(config, tree))
     return dict(_hidden_around(tree, references, lambda path: _hide_around_names(references[path])))
 
 
 def identifying_settings(config: Config) -> dict[str, Any]:
-    """The settings that a checkpoint keeps, by dotted key, so that a resumed run can tell what has changed."""
+    """Returns the settings that a checkpoint stores, by dotted key, so that a resume can detect changes."""
     tree = config.model_dump(mode="json", exclude={"deepspeed"})
     references = dict(_unchanged_references(config, tree))
 
@@ -53,7 +53,7 @@ def identifying_settings(config: Config) -> dict[str, Any]:
 
 
 def comparable_settings(then: dict[str, Any], now: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Both without the settings that differ only in what is hidden. Earlier versions hid other things."""
+    """Drops from both dicts the settings that differ only in hidden parts. Earlier versions hid other parts."""
     then = {key: _hidden_at(key, value) for key, value in then.items()}
     hidden = tuple(f"{key}." for side in (then, now) for key, value in side.items() if value == HIDDEN)
 
@@ -69,12 +69,13 @@ def _hidden_at(key: str, value: Any) -> Any:
 
 
 def _could_be(hidden: str, other: str) -> bool:
+    """Whether `hidden` is `other` with some parts hidden."""
     pattern = ".*".join(map(re.escape, hidden.split(HIDDEN)))
     return HIDDEN in hidden and bool(re.fullmatch(pattern, other, re.DOTALL))
 
 
 def _unchanged_references(config: Config, tree: dict[str, Any]) -> Iterator[tuple[KeyPath, str]]:
-    """A setting that the run has changed since loading no longer follows its variable."""
+    """Yields the path and text of each `${env:NAME}` reference whose setting has not changed since loading."""
     for path, (text, value) in config._references.items() if isinstance(config, LoadedConfig) else []:
         if value is not _ABSENT and _at(tree, path) == value:
             yield path, text
@@ -83,7 +84,7 @@ def _unchanged_references(config: Config, tree: dict[str, Any]) -> Iterator[tupl
 def _hidden_around(
     tree: Any, references: dict[KeyPath, str], stand_in: Callable[[KeyPath], Any], within_secrets: bool = True
 ) -> Any:
-    """`hide_secrets`, with a stand-in at each reference. A hidden mapping keeps its shape if it holds one."""
+    """Like `hide_secrets`, but puts `stand_in(path)` at each reference. A hidden mapping with one keeps its keys."""
 
     def merge(plain: Any, hidden: Any, path: KeyPath) -> Any:
         if path in references:
@@ -99,7 +100,7 @@ def _hidden_around(
 
 
 def _hide_around_names(text: str) -> str:
-    """A text that has references may still have a credential written out beside them."""
+    """Hides credentials in the literal parts of a text that also has `${env:NAME}` references."""
     text = re.sub(r"(?<=\}:)[^/@\s$]+(?=@)", HIDDEN, text)
     return "".join(part if REFERENCE.fullmatch(part) else hide_secrets(part) for part in re.split(r"(\$\{.*?\})", text))
 

@@ -95,9 +95,9 @@ class Rule(Section):
     max_ndim: Natural | None = None
     """Only tensors with at most this many dimensions: 1 selects biases and norm layers."""
     lr_scale: NonNegative | None = None
-    """A factor on the rate."""
+    """A factor on the learning rate."""
     weight_decay: NonNegative | None = None
-    """In place of the optimizer's."""
+    """A weight decay in place of the optimizer's."""
     trust_ratio: bool | None = None
     """False exempts the parameters from the scaling of LARS and LAMB."""
 
@@ -113,7 +113,7 @@ class Scheduler(Component):
 class Optimizer(Component):
     target: str = "adamw"
     rules: list[Rule] = []
-    """Other rates or decay for some parameters."""
+    """Other learning rates or weight decay for some parameters."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
     """Each layer below the top one gets this factor of the rate of the layer above it."""
 
@@ -126,7 +126,7 @@ class Optimization(Section):
     scheduler: Scheduler = Scheduler()
     """`constant`, `cosine`, `linear`, `step`, `plateau`, or an import path."""
     clip_grad_norm: NonNegative | None = None
-    """The largest norm of the whole gradient."""
+    """Clips the norm of the whole gradient to this value."""
     freeze: Patterns = []
     """Patterns for parameters or modules that do not learn."""
 
@@ -161,9 +161,9 @@ class Solver(Optimization):
     """`none`, `full` for every repeated block, or a budget such as `2GiB` for what a pass stores for its backward pass.
     `auto` sets a budget only if memory is short."""
     memory_limit: Annotated[int, BeforeValidator(read_size)] | None = None
-    """Per rank, such as `40GiB`: of the GPU, or on a CPU of the whole process. By default what is free."""
+    """The memory that a rank may use, such as `40GiB`: on its GPU, or else as a process. By default what is free."""
     sync_bn: bool = False
-    """BatchNorm over the micro-batches of all ranks."""
+    """Computes BatchNorm's statistics over the micro-batches of all ranks."""
     precise_bn_samples: Count | None = None
     """Recompute BatchNorm's statistics from this many training samples before each evaluation."""
     compile: bool | Literal["auto"] = "auto"
@@ -171,19 +171,19 @@ class Solver(Optimization):
     deterministic: bool = False
     """Use only repeatable GPU kernels, which a bit-for-bit resume on a GPU needs."""
     eval_epochs: Count = 1
-    """The interval of evaluation. The last update is always evaluated."""
+    """The epochs between evaluations. The last update is always evaluated."""
     eval_iterations: Count | None = None
-    """That interval in updates, in place of `eval_epochs`."""
+    """The updates between evaluations, in place of `eval_epochs`."""
     best_metric: str | None = None
-    """What `best.safetensors` is chosen by, if not the task's own choice. With `ema_top1`, it holds the average."""
+    """The metric that selects `best.safetensors`, by default the task's. `ema_top1` selects averaged weights."""
     best_mode: Literal["min", "max"] | None = None
     """Whether the lowest or the highest `best_metric` is the best. Needed only if the task does not know."""
     early_stopping: EarlyStopping | None = None
     """Ends the run once the evaluations no longer improve."""
     preview_iterations: Count = 1000
-    """The interval of the pictures in `images/`."""
+    """The updates between the pictures in `images/`."""
     save_iterations: Count | None = None
-    """The interval of checkpoints. By default each epoch, and at least every 30 minutes."""
+    """The updates between checkpoints. By default each epoch is saved, and at least every 30 minutes."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints are kept, besides the best one."""
     save_buffer: ByteSize | None = None
@@ -228,7 +228,7 @@ class Dataloader(Section):
 
 class Config(Section):
     seed: Annotated[Natural, Field(lt=2**32)] = 0
-    """Of the initial weights, the order, the augmentation and dropout."""
+    """Seeds the initial weights, the order of samples, the augmentation and dropout."""
     task: Task = Task()
     """What is learned: the losses and metrics."""
     model: Component

@@ -41,8 +41,10 @@ _remembered: set[str] = set()
 
 
 def hide_in_address(text: str, *, cautious: bool = True) -> str:
-    """Blank the login and any signed query of each address in `text`. If `cautious`, a query also counts as signed
-    when it has a value that looks random."""
+    """Hides the login and any signed query of each URL in `text`.
+
+    If `cautious`, a query also counts as signed when one of its values looks random.
+    """
 
     def is_signature(name: str, _: str, value: str) -> bool:
         looks_random = _RANDOM_TEXT.fullmatch(value or name) and name.lower() not in _HARMLESS_PARAMETERS
@@ -56,14 +58,14 @@ def hide_in_address(text: str, *, cautious: bool = True) -> str:
 
 
 def hide_in_text(text: str) -> str:
-    """For logs and errors. This also blanks the credentials of the loaded config, wherever a message repeats one."""
+    """Hides credentials in a log line or an error message, including any that the loaded config holds."""
     for secret in sorted(_remembered, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return _hide_named_values(_KNOWN_FORMS.sub(HIDDEN, hide_in_address(text)))
 
 
 def hide_secrets(value: Any) -> Any:
-    """A copy of a config's tree with `<hidden>` in place of each credential."""
+    """Returns a copy of a config's tree with `<hidden>` in place of each credential."""
     if isinstance(value, dict):
         return {
             hide_secrets(key): HIDDEN if _is_secret_entry(key, value) else hide_secrets(item)
@@ -82,12 +84,12 @@ def hide_secrets(value: Any) -> Any:
 
 
 def has_hidden(value: Any) -> bool:
-    """Whether `hide_secrets` took something from `value`. A template may have a pair of such tags of its own."""
+    """Whether `value` has a part that `hide_secrets` hid. A chat template's own <hidden></hidden> does not count."""
     return HIDDEN in str(value) and "</hidden>" not in str(value)
 
 
 def remember_secrets(value: Any) -> None:
-    """From now on `hide_in_text` blanks the credentials in this tree. A short one would be found inside other words."""
+    """Registers the credentials in a tree for `hide_in_text`. Short ones are skipped, as they occur inside words."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             secret = _is_secret_entry(key, value) if isinstance(value, dict) else _follows_secret_name(key, value)
@@ -102,7 +104,7 @@ def remember_secrets(value: Any) -> None:
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value of nested mappings, under its dotted key."""
+    """Yields each value of nested mappings with its dotted key."""
     if isinstance(value, dict):
         for name, item in value.items():
             yield from leaves(item, f"{key}.{name}" if key else str(name))
@@ -122,7 +124,7 @@ def _is_secret_entry(key: Any, mapping: dict[Any, Any]) -> bool:
 
 
 def _follows_secret_name(place: int, items: list[Any]) -> bool:
-    """As in ["--password", "x"] and ["Authorization", "x"], but not in a list of classes that has a cookie."""
+    """Whether an item follows a credential's name, as in ["--password", "x"] or ["Authorization", "x"]."""
     name = items[place - 1] if place and isinstance(items[place - 1], str) else ""
     is_header = len(items) == 2 and name[:1].isupper() and (name.isupper() or "-" in name or name in _HEADERS)
     return (name.startswith("--") or is_header) and "=" not in name and is_secret(name, items[place])

@@ -1,4 +1,4 @@
-"""Amounts of memory as a config spells them."""
+"""Parses and formats amounts of memory, such as 2GiB."""
 
 from collections.abc import Callable
 from typing import Any

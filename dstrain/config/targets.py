@@ -25,7 +25,7 @@ class Target:
     params: dict[str, Any]
 
     def build(self, *args: Any, **offered: Any) -> Any:
-        """Call the target. Of `offered`, it gets what its signature names and its params do not give."""
+        """Calls the target. It gets those of `offered` that its signature names and its params do not already give."""
         named = _parameters(self.factory)
         taken = {name: value for name, value in offered.items() if name in named and value is not None}
         params = taken | self.params
@@ -39,12 +39,13 @@ class Target:
 
 
 def resolve(key: str, component: Component, built_ins: Mapping[str, str], positional: int = 0) -> Target:
-    """Find a component's target and check its params. The first `positional` arguments are not the user's."""
+    """Imports a component's target and checks its params. dstrain itself passes the first `positional` arguments."""
     factory = _find(key, component.target, built_ins)
     return Target(key, factory, check_params(key, factory, component.params, positional))
 
 
 def check_params(key: str, factory: Callable[..., Any], params: dict[str, Any], positional: int = 0) -> dict[str, Any]:
+    """Validates `params` against the factory's signature, and returns them converted to the annotated types."""
     named = dict(list(_parameters(factory).items())[positional:])
     takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values())
     hints = _annotations(factory)

@@ -1,4 +1,4 @@
-"""YAML as people mean it: `1e-4` is a number, a key may not stand twice, and nothing runs code."""
+"""A safe YAML dialect in which `1e-4` is a number and a repeated key is an error."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ _SCALARS = {
 
 
 class Extent(NamedTuple):
-    """Of a node, once its aliases and includes are expanded."""
+    """The size and depth of a node, with its aliases and includes expanded."""
 
     values: int
     levels: int
@@ -34,7 +34,7 @@ class Extent(NamedTuple):
 
 @dataclass
 class Composition:
-    """What the files of one config share while they are read."""
+    """The state that the files of one config share while they are parsed."""
 
     include: Callable[[yaml.ScalarNode], yaml.Node] | None = None
     extents: dict[yaml.Node, Extent] = field(default_factory=dict)
@@ -84,7 +84,7 @@ def _construct_text(loader: _Loader, node: yaml.ScalarNode) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes what either set of rules would not read as text."""
+    """Quotes any string that YAML 1.1 or this dialect would read as another type."""
 
 
 for _tag, _pattern in _SCALARS.items():
@@ -122,20 +122,20 @@ def compose(text: str, origin: str, composition: Composition) -> yaml.Node | Non
         text = text.replace("\t", " ")  # the only white space that JSON allows and YAML does not
     hint = " The text has a no-break space, which is not a space to YAML." * ("\xa0" in text)
     hint += " Within { } or [ ], ${env:NAME} needs quotes." * bool(re.search(r"[{\[].*[ \[]\$\{", text))
-    with _told(origin, hint):
+    with _as_user_error(origin, hint):
         return _Loader(text, origin, composition).get_single_node()
 
 
 def construct(node: yaml.Node | None, origin: str) -> Any:
-    with _told(origin):
+    with _as_user_error(origin):
         return None if node is None else _Loader("").construct_document(node)
 
 
 def part_of(node: yaml.Node | None, key: str) -> yaml.Node | None:
-    """The node under a dotted key, in which numbers index lists."""
+    """Returns the node under a dotted key, in which numbers index lists."""
     for name in key.split(".") if key else []:
         if isinstance(node, yaml.MappingNode):
-            with _told(node.start_mark.name):
+            with _as_user_error(node.start_mark.name):
                 _Loader("").flatten_mapping(node)
             node = {found.value: child for found, child in node.value if isinstance(found, yaml.ScalarNode)}.get(name)
         else:
@@ -148,7 +148,7 @@ def place_of(mark: Any) -> str:
 
 
 @contextmanager
-def _told(origin: str, hint: str = "") -> Iterator[None]:
+def _as_user_error(origin: str, hint: str = "") -> Iterator[None]:
     try:
         yield
     except yaml.MarkedYAMLError as error:
@@ -162,7 +162,7 @@ def _told(origin: str, hint: str = "") -> Iterator[None]:
 
 
 def _without_value(problem: str) -> str:
-    """YAML quotes what it took for an alias or a tag, which may be a password that starts with * or !."""
+    """Removes the alias or tag that PyYAML quotes in an error, since it may be a password that starts with * or !."""
     if problem.lower().endswith("'!env'"):
         return "to take a value from the environment, write ${env:NAME}"
     if found := re.match(
@@ -177,6 +177,6 @@ def dump_yaml(value: Any) -> str:
 
 
 def parse_plain(text: str) -> Any:
-    """A number, a truth value or null if the text is one, and otherwise the text."""
+    """Parses `text` as a number, a boolean or null if it is one, and otherwise returns it unchanged."""
     is_scalar = any(re.fullmatch(_SCALARS[tag], text) for tag in ("null", "bool", "int", "float"))
     return parse_yaml(text, text) if is_scalar else text

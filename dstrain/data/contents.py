@@ -1,4 +1,4 @@
-"""Telling whether files were replaced by others of their names, in seconds even for a million."""
+"""Detects that files were replaced under the same names. It takes seconds even for a million files."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -12,14 +12,14 @@ CONTENTS = "contents"
 """The key in a fingerprint for `contents_digest`."""
 FILES_READ = 8192
 BYTES_READ = 2**27
-_THREADS = 8  # a network's file system answers many requests in the time of one
+_THREADS = 8  # hides the latency of network file systems
 
 Place = tuple[str, int, int | None]
 """Where a sample's bytes are: the file, the offset in it, and their length, or None for the whole file."""
 
 
 def file_sizes(files: Iterable[str] | Iterable[bytes]) -> np.ndarray:
-    """With -1 for a file that is not there."""
+    """Returns each file's size in bytes, or -1 if the file is missing."""
 
     def size(file: str | bytes) -> int:
         try:
@@ -31,9 +31,9 @@ def file_sizes(files: Iterable[str] | Iterable[bytes]) -> np.ndarray:
 
 
 def contents_digest(sizes: np.ndarray, place: Callable[[int], Place]) -> str:
-    """A hash of every sample's size, and of the bytes of samples that are spread evenly over the set.
+    """Hashes every sample's size, and the bytes of samples that are spread evenly over the data set.
 
-    A small set is read whole. Times of change are left out, since a copy of the same data has others.
+    A small data set is read whole. Modification times are left out, so that a copy of the data has the same hash.
     """
     picks = range(0, len(sizes), (len(sizes) - 1) // FILES_READ + 1) if len(sizes) else range(0)
     share = BYTES_READ // max(len(picks), 1)
@@ -46,7 +46,7 @@ def contents_digest(sizes: np.ndarray, place: Callable[[int], Place]) -> str:
         try:
             with open(file, "rb", buffering=0) as stream:
                 return digest(b"".join(os.pread(stream.fileno(), length, offset + start) for start, length in spans))
-        except OSError:  # it is reported when its turn comes
+        except OSError:  # the loader reports it when it reads this sample
             return "unreadable"
 
     with ThreadPoolExecutor(_THREADS) as pool:

@@ -1,4 +1,4 @@
-"""XXH3 hashes: of data, to tell whether it has changed, and of counters, as random numbers."""
+"""XXH3 hashes, used to detect changed data and to turn counters into random numbers."""
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest

@@ -1,6 +1,6 @@
-"""The names and labels of a set's files, held in a few arrays and remembered between runs.
+"""The file names and labels of a data set, stored in a few arrays and cached between runs.
 
-Arrays, unlike a million Python strings, are not copied into each worker as it reads them.
+Forked workers share arrays, whereas reading a million Python strings would copy them into each worker.
 """
 
 import json
@@ -54,7 +54,7 @@ class Listing:
         return self.text[start : self.ends[index]].tobytes().decode(errors="surrogateescape")
 
     def encoded_names(self) -> Iterator[bytes]:
-        """All names, a few thousand at a time, which is much quicker than asking for each."""
+        """Yields all names as bytes. It splits thousands at a time, which is much faster than calling `name`."""
         bounds = [-1, *self.ends[_NAMES_AT_ONCE - 1 : -1 : _NAMES_AT_ONCE], self.ends[-1]]
         for before, end in pairwise(bounds):
             yield from self.text[before + 1 : end].tobytes().split(b"\0")
@@ -65,7 +65,7 @@ class Listing:
 
     @classmethod
     def read(cls, file: Path) -> tuple[Self, object]:
-        """The listing, and the notes that were stored with it."""
+        """Returns the listing in `file`, and the notes that were stored with it."""
         with safe_open(file, "numpy") as stored:
             arrays = {key: stored.get_tensor(key) for key in ("text", "ends", "labels", "places")}
             metadata = stored.metadata()
@@ -78,7 +78,7 @@ def is_stray(name: str) -> bool:
 
 
 def files_below(root: Path, endings: tuple[str, ...]) -> list[Path]:
-    """In the order of their paths. Stray files are left out, and links to folders are not followed."""
+    """Returns the files below `root` with one of `endings`, sorted. Stray files and links to folders are skipped."""
     if not root.exists():
         raise UserError(f"{root} does not exist.")
     found = [root] if root.is_file() and root.name.lower().endswith(endings) else []
@@ -92,8 +92,11 @@ def index_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "dstrain" / "index"
 
 
-def remembered(key: Sequence[object], scan: Callable[[], tuple[Listing, list[str]]]) -> Listing:
-    """The listing that `scan` makes, from the user's cache while the paths that it names are unchanged."""
+def cached_listing(key: Sequence[object], scan: Callable[[], tuple[Listing, list[str]]]) -> Listing:
+    """Returns the listing from the user's cache, or calls `scan` and caches its result.
+
+    `scan` also returns the paths to watch. The cached listing is used while none of them has changed.
+    """
     file = index_folder() / f"{digest(ascii([INDEX_VERSION, *map(str, key)]).encode())}.safetensors"
     with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
         listing, stamps = Listing.read(file)
@@ -113,7 +116,7 @@ def _stamps(paths: Iterable[str]) -> dict[str, list[int]]:
 
 
 def _replace(file: Path, content: bytes) -> None:
-    """Several ranks may write at once; each renames a whole file into place."""
+    """Writes `file` atomically, since several ranks may write it at once."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         draft = Path(folder, file.name)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from dstrain.data.reading import Job, Reader, source_of
+from dstrain.data.reading import BatchRequest, Reader, source_of
 from dstrain.data.sampler import Sampler
 from dstrain.data.source import Source
 from dstrain.data.transfer import HostBatch, bytes_in, concrete
@@ -26,6 +26,8 @@ MakeReader = Callable[[Source, int, int, torch.device, int], Reader]
 
 @dataclass(frozen=True)
 class BatchLayout:
+    """How a global batch is divided among the data-parallel ranks and into micro-batches."""
+
     data_rank: int
     data_size: int
     global_batch_size: int
@@ -38,23 +40,28 @@ class BatchLayout:
 
 @dataclass(frozen=True)
 class Update:
+    """This rank's data for one optimizer update, and a message for each sample that had to be replaced."""
+
     micro_batches: "MicroBatches"
     unreadable: list[str]
 
 
 @dataclass(frozen=True)
 class EvalBatch:
+    """One evaluation batch. If `counts` is false, it is only a filler that keeps the ranks in step."""
+
     batch: Any
     counts: bool
     unreadable: list[str]
 
 
 def fingerprint(dataset: Any) -> dict[str, str | int]:
-    """What a checkpoint stores to tell whether the data set has changed."""
+    """Returns the facts that a checkpoint stores to detect a changed data set."""
     return (dataset if isinstance(dataset, Source) else source_of(dataset)).fingerprint()
 
 
 def auto_workers(dataset: Any, device: torch.device, local_ranks: int) -> int:
+    """Returns the number of workers per rank for `num_workers: auto`."""
     cores = len(os.sched_getaffinity(0)) // local_ranks
     in_memory = isinstance(dataset, Source) and dataset.in_memory
     if device.type == "cpu":  # workers take their cores from the model
@@ -63,9 +70,9 @@ def auto_workers(dataset: Any, device: torch.device, local_ranks: int) -> int:
 
 
 class MicroBatches(Sequence[Any]):
-    """Moves and finishes a micro-batch when it is asked for, so that the device holds only the one in use.
+    """An update's micro-batches. Each is moved to the device and finished only when it is accessed.
 
-    Those of a small update stay on the device, so that going over them twice uploads them once.
+    So the device holds one at a time. A small update stays on the device, so that two passes over it upload it once.
     """
 
     def __init__(self, reader: Reader, hosts: list[HostBatch], following: HostBatch | None) -> None:
@@ -114,9 +121,19 @@ class _Loader:
 
 
 class TrainLoader(_Loader):
-    """This rank's part of each update. `image_size(update)` is the side of that update's images.
+    """Yields this rank's part of each training update.
 
-    By default an epoch has as many updates as the set has whole batches.
+    Args:
+        dataset: A built-in source or any map-style data set.
+        layout: How each global batch is divided.
+        seed: Seeds the order and the augmentation.
+        device: Where the batches go.
+        num_workers: The number of worker processes, or "auto".
+        local_ranks: The number of ranks that share this machine's cores and memory.
+        shuffle: Whether each epoch has its own random order.
+        image_size: Gives the image side for an update's number, for progressive resizing.
+        steps_per_epoch: The updates in an epoch. By default, the number of whole batches in the data set.
+        reader: Makes the `Reader` that produces the batches.
     """
 
     def __init__(
@@ -147,19 +164,22 @@ class TrainLoader(_Loader):
         super().__init__(source, seed, device, num_workers, local_ranks, reader)
 
     def updates(self, start: int, stop: int, order: np.ndarray | None = None) -> Iterator[Update]:
-        """Updates `start` to `stop - 1`, counted from 0 across epochs. `order` names the sample at each position."""
+        """Yields updates `start` to `stop - 1`, counted from 0 across epochs.
+
+        `order`, if given, lists the index of the sample at each position of the epoch.
+        """
         needed = len(self._reader.source) - len(self._reader.source) % self._layout.global_batch_size
         if order is not None and len(order) < needed:
             raise UserError(f"task: epoch_order() gave {len(order)} samples, but an epoch has {needed}.")
         accumulation = self._layout.accumulation
-        jobs = (job for update in range(start, stop) for job in self._jobs(update, order))
-        results = self._reader.map(jobs, spare=accumulation + 1)
+        requests = (request for update in range(start, stop) for request in self._requests(update, order))
+        results = self._reader.map(requests, spare=accumulation + 1)
         while pairs := list(islice(results, accumulation)):
             hosts = [host for host, _ in pairs]
             micro_batches = MicroBatches(self._reader, hosts, pairs[-1][1])
             yield Update(micro_batches, [line for host in hosts for line in host.unreadable])
 
-    def _jobs(self, update: int, order: np.ndarray | None) -> Iterator[Job]:
+    def _requests(self, update: int, order: np.ndarray | None) -> Iterator[BatchRequest]:
         layout = self._layout
         epoch, step = divmod(update, self.steps_per_epoch)
         share = layout.global_batch_size // layout.data_size
@@ -167,11 +187,11 @@ class TrainLoader(_Loader):
         side = self._image_size(update) if self._image_size else None
         for start in range(first, first + share, layout.micro_batch_size):
             positions = range(start, start + layout.micro_batch_size)
-            yield Job(epoch, positions, self._sampler.indices(epoch, positions, order), side)
+            yield BatchRequest(epoch, positions, self._sampler.indices(epoch, positions, order), side)
 
 
 class EvalLoader(_Loader):
-    """Each sample once over all ranks, in the same number of batches on every rank."""
+    """Yields this rank's evaluation batches. Each sample is read once, and all ranks get equally many batches."""
 
     def __init__(
         self,
@@ -192,13 +212,13 @@ class EvalLoader(_Loader):
         mine = range(data_rank * len(source) // data_size, (data_rank + 1) * len(source) // data_size)
         steps = math.ceil(len(source) / (data_size * batch_size))
         parts = [mine[step * batch_size : (step + 1) * batch_size] for step in range(steps)]
-        self._jobs = [Job("eval", part, part) for part in parts]
+        self._requests = [BatchRequest("eval", part, part) for part in parts]
         super().__init__(source, seed, device, num_workers, local_ranks, reader)
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(self._requests)
 
     def __iter__(self) -> Iterator[EvalBatch]:
-        for host, following in self._reader.map(self._jobs):
+        for host, following in self._reader.map(self._requests):
             batch = MicroBatches(self._reader, [host], following)[0]
             yield EvalBatch(batch, host.counts, host.unreadable)

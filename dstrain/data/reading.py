@@ -1,4 +1,4 @@
-"""Reading one batch from any data set, and what happens when a sample cannot be read."""
+"""Reads batches from any data set, and handles samples that cannot be read."""
 
 import random
 import sysconfig
@@ -25,7 +25,7 @@ LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), 
 
 
 class UserSet(Source):
-    """A user's map-style data set."""
+    """Adapts a user's map-style data set. It seeds the global random generators before each sample."""
 
     def __init__(self, dataset: Any) -> None:
         if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, m) for m in ("__len__", "__getitem__")):
@@ -35,10 +35,10 @@ class UserSet(Source):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Any:
-        torch.default_generator.manual_seed(draws.below(2**63))
-        np.random.seed(draws.below(2**32))
-        random.seed(draws.below(2**63))
+    def sample(self, index: int, rng: SampleRng, side: int | None = None) -> Any:
+        torch.default_generator.manual_seed(rng.below(2**63))
+        np.random.seed(rng.below(2**32))
+        random.seed(rng.below(2**63))
         return self.dataset[index]
 
     def stack(self, samples: list[Any]) -> Any:
@@ -52,13 +52,13 @@ class UserSet(Source):
 
 
 def source_of(dataset: Any) -> Source:
-    """A user's subclass of an image set that has its own __getitem__ is read through that."""
+    """Returns `dataset` as a `Source`. A subclass of an image set that overrides `__getitem__` is read through that."""
     overridden = isinstance(dataset, ImageSet) and type(dataset).__getitem__ is not ImageSet.__getitem__
     return dataset if isinstance(dataset, Source) and not overridden else UserSet(dataset)
 
 
 def cause_of(error: Exception) -> str:
-    """One line on `error`, with the last place in the user's own code that it passed."""
+    """Describes `error` in one line, with the last line of the user's own code in its traceback."""
     message = " ".join(str(error).split())
     cause = message if isinstance(error, UserError) else f"{type(error).__name__}: {message}"
     frames = traceback.extract_tb(error.__traceback__)
@@ -68,25 +68,26 @@ def cause_of(error: Exception) -> str:
 
 
 def read_batch(source: Source, picks: Sequence[tuple[int, SampleRng]], *, replace: bool, side: int | None) -> HostBatch:
-    """The samples `picks` as one batch. Unreadable ones are named, and replaced or left out.
+    """Reads the samples in `picks`, each an index and its generator, as one batch.
 
-    If no sample is left, the batch holds a filler and does not count.
+    Unreadable samples are listed in the result. They are replaced if `replace` is true, and otherwise left out. If no
+    sample is left, the batch holds a filler and its `counts` is false.
     """
     samples, unreadable = [], []
     with global_generators_kept() if isinstance(source, UserSet) else nullcontext():
-        for index, draws in picks:
+        for index, rng in picks:
             try:
-                samples.append(source.sample(index, draws, side))
+                samples.append(source.sample(index, rng, side))
             except Exception as error:
                 unreadable.append(f"{source.name(index)}: {cause_of(error)}")
                 if replace:
-                    samples.append(_replacement(source, index, draws, side))
+                    samples.append(_replacement(source, index, rng, side))
         batch = source.stack(samples or [_replacement(source, 0, SampleRng("filler"), side)])
     return HostBatch(batch, unreadable, counts=bool(samples))
 
 
-class Job(NamedTuple):
-    """One batch to read."""
+class BatchRequest(NamedTuple):
+    """One batch to read: the samples' positions in the epoch, their indices in the data set, and the image side."""
 
     epoch: int | Literal["eval"]
     positions: range
@@ -94,25 +95,26 @@ class Job(NamedTuple):
     side: int | None = None
 
 
-def read_job(source: Source, seed: int, job: Job) -> HostBatch:
-    picks = [(index, SampleRng(seed, job.epoch, at)) for index, at in zip(job.indices, job.positions, strict=True)]
-    return read_batch(source, picks, replace=job.epoch != "eval", side=job.side)
+def read_request(source: Source, seed: int, request: BatchRequest) -> HostBatch:
+    rngs = [SampleRng(seed, request.epoch, position) for position in request.positions]
+    picks = list(zip(request.indices, rngs, strict=True))
+    return read_batch(source, picks, replace=request.epoch != "eval", side=request.side)
 
 
 class Reader:
-    """Has a source's batches read by workers. Its subclasses give some or all of that work to the device."""
+    """Reads a source's batches in worker processes. Subclasses move some or all of that work to the device."""
 
     def __init__(self, source: Source, seed: int, workers: int, device: torch.device, local_ranks: int) -> None:
         source.prepare(local_ranks)
         self.source, self.device = source, device
-        self._pool = WorkerPool(partial(read_job, source, seed), workers, device)
+        self._pool = WorkerPool(partial(read_request, source, seed), workers, device)
 
-    def map(self, jobs: Iterable[Job], spare: int = 2) -> Iterator[tuple[HostBatch, HostBatch | None]]:
-        """Each job's batch in order, with the next one if that is ready too."""
-        return self._pool.map(jobs, spare)
+    def map(self, requests: Iterable[BatchRequest], spare: int = 2) -> Iterator[tuple[HostBatch, HostBatch | None]]:
+        """Yields each request's batch in order, paired with the next batch if that is ready too."""
+        return self._pool.map(requests, spare)
 
     def finish(self, batch: Any) -> Any:
-        """Takes a batch that is on the device."""
+        """Turns a batch that has been moved to the device into the model's input."""
         return self.source.finish(batch)
 
     def close(self) -> None:
@@ -120,6 +122,7 @@ class Reader:
 
 
 def require_enough_readable(split: str, unreadable: int, total: int, share: float, hint: str) -> None:
+    """Raises if more than `share` of the samples are unreadable, or all of them."""
     if unreadable > min(share * total, total - 1):
         raise EvaluationError(
             f"dataloader.{split}: {unreadable} of {total} samples are unreadable, more than "
@@ -127,15 +130,15 @@ def require_enough_readable(split: str, unreadable: int, total: int, share: floa
         )
 
 
-def _replacement(source: Source, index: int, draws: SampleRng, side: int | None) -> Any:
-    """A readable sample, if possible not `index`."""
+def _replacement(source: Source, index: int, rng: SampleRng, side: int | None) -> Any:
+    """Returns a readable sample, if possible another one than `index`."""
     count = len(source)
-    others = [(index + 1 + draws.below(count - 1)) % count for _ in range(MAX_REPLACEMENTS)]
+    others = [(index + 1 + rng.below(count - 1)) % count for _ in range(MAX_REPLACEMENTS)]
     if count <= MAX_REPLACEMENTS:  # few enough to try them all
         others = [(others[0] + step) % count for step in range(count)]
     for other in others:
         try:
-            return source.sample(other, draws, side)
+            return source.sample(other, rng, side)
         except Exception as error:
             failure = f"{source.name(other)}: {cause_of(error)}"
     raise UserError(f"The data set cannot be read: {len(others)} samples in a row failed. The last was\n  {failure}")
@@ -143,7 +146,10 @@ def _replacement(source: Source, index: int, draws: SampleRng, side: int | None)
 
 @contextmanager
 def global_generators_kept() -> Iterator[None]:
-    """Without workers, samples are seeded in the process whose generators the model draws from."""
+    """Restores the global random generators on exit.
+
+    Without workers, samples are seeded in the main process, and that must not change the model's random numbers.
+    """
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
     try:
         yield

@@ -14,9 +14,9 @@ LONGEST_TABLE = 2**16
 
 
 class SampleRng:
-    """A counter-based generator: draw number n is a hash of n and of the words that name the generator.
+    """A counter-based random generator: its n-th number is a hash of n and of the `words` that seed it.
 
-    It costs next to nothing to make one per sample, and its numbers do not change with library versions.
+    It is cheap enough to make one per sample, and its numbers do not change with library versions.
     """
 
     __slots__ = ("count", "key")
@@ -44,7 +44,10 @@ class SampleRng:
 
 
 def shuffled(positions: Sequence[int] | np.ndarray, count: int, seed: int, epoch: int) -> list[int]:
-    """The samples at `positions` of this epoch's permutation of `count` samples."""
+    """Returns the sample indices at `positions` of this epoch's permutation of `count` samples.
+
+    A Feistel network computes any position directly, so the permutation is never held in memory.
+    """
     side = max(math.isqrt(count - 1) + 1, 4)
     indices, todo = np.array(positions, np.uint64), np.arange(len(positions))
     while len(todo):
@@ -58,30 +61,30 @@ def shuffled(positions: Sequence[int] | np.ndarray, count: int, seed: int, epoch
 
 @lru_cache(maxsize=8)
 def _rounds(side: int, seed: int, epoch: int) -> list[Callable[[np.ndarray], np.ndarray]]:
-    """Each round's function on the numbers below `side`. Where a table of it is small, it is looked up."""
+    """Returns the Feistel round functions on the numbers below `side`, as lookup tables if those are small."""
 
     def scramble(key: int, numbers: np.ndarray) -> np.ndarray:
         return hash_counters(np.array([key], np.uint64), numbers) % side
 
-    draws = SampleRng("order", seed, epoch)
-    keys = [draws.below(2**64) for _ in range(SHUFFLE_ROUNDS)]
+    rng = SampleRng("order", seed, epoch)
+    keys = [rng.below(2**64) for _ in range(SHUFFLE_ROUNDS)]
     if side > LONGEST_TABLE:
         return [partial(scramble, key) for key in keys]
     return [scramble(key, np.arange(side, dtype=np.uint64)).__getitem__ for key in keys]
 
 
 class Sampler:
-    """Which sample is at each position of each epoch.
+    """Maps each position of each epoch to a sample's index.
 
-    An epoch has `length` positions, a whole number of batches, so some of the `count` samples may be left over.
-    Each epoch leaves over others. If there are more positions than samples, the epoch's first samples come again.
+    An epoch has `length` positions, a whole number of batches, so some of the `count` samples may be left out. Each
+    epoch leaves out different ones. If there are more positions than samples, the epoch's first samples repeat.
     """
 
     def __init__(self, count: int, length: int, seed: int, shuffle: bool) -> None:
         self._count, self._length, self._seed, self._shuffle = count, length, seed, shuffle
 
     def indices(self, epoch: int, positions: range, order: np.ndarray | None = None) -> list[int]:
-        """`order` is the task's own order for this epoch."""
+        """Returns the sample indices at `positions`. `order` is the task's own order for this epoch, if it has one."""
         places = np.arange(positions.start, positions.stop)
         if order is not None:
             return np.asarray(order)[self._places_in_order(epoch, places, len(order))].tolist()
@@ -90,7 +93,7 @@ class Sampler:
         return shuffled(places % self._count, self._count, self._seed, epoch)
 
     def _places_in_order(self, epoch: int, places: np.ndarray, total: int) -> np.ndarray:
-        """A task's order may matter, so it is not rotated. Each epoch skips another stretch of it instead."""
+        """Maps positions into a task's order. The order is kept, and each epoch skips a different stretch of it."""
         if total <= self._length:
             return places % total
         first = epoch * self._length % total

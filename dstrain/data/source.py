@@ -1,4 +1,4 @@
-"""What the loaders need of a data set."""
+"""The interface between data sets and loaders."""
 
 from typing import Any
 
@@ -6,39 +6,45 @@ from dstrain.data.sampler import SampleRng
 
 
 class Source:
-    """Workers call `sample` and `stack`. `finish` runs on the device, just before the batch is used."""
+    """A data set as the loaders see it.
+
+    Workers call `sample` and `stack`. `finish` runs on the device, just before the batch is used.
+    """
 
     in_memory = False
-    """Whether a sample is so cheap that workers gain little."""
+    """Whether samples are so cheap to read that workers gain little."""
     resizable = False
-    """Whether `sample` follows `side`, as progressive resizing needs."""
+    """Whether `sample` honours `side`, as progressive resizing needs."""
 
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Any:
-        """All that is random about a sample comes from `draws`."""
+    def sample(self, index: int, rng: SampleRng, side: int | None = None) -> Any:
+        """Returns one sample, taking all randomness from `rng`. `side` is the image side under progressive resizing."""
         raise NotImplementedError
 
     def stack(self, samples: list[Any]) -> Any:
+        """Collates samples into a batch."""
         raise NotImplementedError
 
     def finish(self, batch: Any) -> Any:
+        """Turns a batch that is on the device into the model's input."""
         return batch
 
     def name(self, index: int) -> str:
+        """Names a sample in error messages."""
         return f"sample {index}"
 
     def prepare(self, local_ranks: int) -> None:
-        """Set up what workers share. A loader calls this before it forks them."""
+        """Sets up what the workers share. A loader calls this before it forks them."""
 
     def fingerprint(self) -> dict[str, str | int]:
-        """What a checkpoint stores to tell whether the data set has changed."""
+        """Returns the facts that a checkpoint stores to detect a changed data set."""
         return {"samples": len(self)}
 
 
-class Derived(Source):
-    """A source whose samples a task makes from those of another, such as two views of each image."""
+class SourceWrapper(Source):
+    """Base class of sources that make their samples from another source's, such as two views of each image."""
 
     def __init__(self, base: Any) -> None:
         self.base = base

@@ -1,4 +1,4 @@
-"""Moving batches to the device, on CUDA ahead of their use and on a side stream."""
+"""Moves batches to the device. On CUDA they are copied on a side stream, ahead of their use."""
 
 import copy
 import dataclasses
@@ -10,7 +10,7 @@ import torch
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """`value` with `function` applied to the tensors in its lists, tuples, mappings and dataclasses."""
+    """Returns `value` with `function` applied to the tensors in its lists, tuples, mappings and dataclasses."""
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, list | tuple):
@@ -29,7 +29,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 def concrete(device: torch.device | str) -> torch.device:
-    """`device` with its index, which other threads cannot take from this thread's current device."""
+    """Returns `device` with an explicit index, since other threads have another current device."""
     device = torch.device(device)
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
@@ -43,7 +43,7 @@ def bytes_in(value: Any) -> int:
 
 
 def upload(value: Any, device: torch.device) -> Any:
-    """`value` with its tensors on `device`. A copy to a GPU is queued on the current stream, and not waited for."""
+    """Moves the tensors in `value` to `device`. A copy to a GPU is queued on the current stream, and not waited for."""
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
         if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous():
@@ -73,13 +73,13 @@ class HostBatch:
                 self._uploaded = upload(self.batch, device)
 
     def to(self, device: torch.device, keep: bool = False) -> Any:
-        """The batch on `device`. With `keep` it stays there for the next call; otherwise only the caller holds it."""
+        """Returns the batch on `device`. With `keep`, that copy is kept for the next call."""
         if device.type != "cuda":
             return upload(self.batch, device)
         self.start_upload(device)
         batch, self._uploaded = self._uploaded, self._uploaded if keep else None
         stream = torch.cuda.current_stream(device)
         stream.wait_stream(_side_stream(device))
-        # Or the allocator would give their memory to the next upload while the step still reads it.
+        # Otherwise the allocator would give their memory to the next upload while the step still reads it.
         map_tensors(lambda tensor: tensor.record_stream(stream), batch)
         return batch

@@ -1,4 +1,4 @@
-"""Forked worker processes that outlast signals and never outlast the main process.
+"""Forked worker processes that ignore stop signals and die with the main process.
 
 torch's DataLoader does not fit: its workers die of SIGTERM, its SIGCHLD handler raises at any point of the main
 process, and its batches need room in /dev/shm.
@@ -27,7 +27,7 @@ import torch
 
 from dstrain.errors import STOP_SIGNALS, RunError, UserError
 
-Job = TypeVar("Job")
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 PR_SET_PDEATHSIG = 1
@@ -40,15 +40,16 @@ class _Worker:
     channel: socket.socket
 
 
-class WorkerPool(Generic[Job, Result]):
-    """Runs `work` in `count` processes, or in the caller if that is 0. Results for a CUDA `device` arrive pinned.
+class WorkerPool(Generic[Item, Result]):
+    """Runs `function` in `count` processes, or in the caller if `count` is 0.
 
-    The kernel kills the workers when the thread that made the pool ends.
+    Results for a CUDA `device` arrive in pinned memory. The kernel kills the workers when the thread that made the pool
+    ends.
     """
 
-    def __init__(self, work: Callable[[Job], Result], count: int, device: torch.device | None = None) -> None:
+    def __init__(self, function: Callable[[Item], Result], count: int, device: torch.device | None = None) -> None:
         self.count = count
-        self._work = work
+        self._function = function
         self._pin_for = device if device is not None and device.type == "cuda" else None
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
         # A thread per worker waits for its result with the interpreter lock released.
@@ -56,26 +57,26 @@ class WorkerPool(Generic[Job, Result]):
         workers: list[_Worker] = []
         self.close = weakref.finalize(self, _stop, os.getpid(), workers, self._threads)
         for _ in range(count):
-            workers.append(_fork(work))
+            workers.append(_fork(function))
             self._idle.put(workers[-1])
 
-    def map(self, jobs: Iterable[Job], spare: int = 2) -> Iterator[tuple[Result, Result | None]]:
-        """Each job's result in order, with the next result if that is ready too.
+    def map(self, items: Iterable[Item], spare: int = 2) -> Iterator[tuple[Result, Result | None]]:
+        """Yields each item's result in order, paired with the next result if that is ready too.
 
-        At most `spare` results more than there are workers are under way or waiting.
+        At most `count + spare` results are being computed or waiting.
         """
         if self.count == 0:
-            yield from ((self._work(job), None) for job in jobs)
+            yield from ((self._function(item), None) for item in items)
             return
-        submitted = (self._threads.submit(self._run, job) for job in jobs)
+        submitted = (self._threads.submit(self._run, item) for item in items)
         yield from in_order(submitted, self.count + spare)
 
-    def _run(self, job: Job) -> Result:
+    def _run(self, item: Item) -> Result:
         if self._pin_for is not None:
             torch.cuda.set_device(self._pin_for)  # or pinning would make a context on GPU 0
         worker = self._idle.get()
         try:
-            _send(worker.channel, job)
+            _send(worker.channel, item)
             result = _receive(worker.channel, pin=self._pin_for is not None)
         except (EOFError, OSError):
             raise RunError(
@@ -90,7 +91,10 @@ class WorkerPool(Generic[Job, Result]):
 
 
 def in_order(submitted: Iterator[Future[Result]], ahead: int) -> Iterator[tuple[Result, Result | None]]:
-    """Each result, with the next one if that is ready too. Taking a future from `submitted` starts its work."""
+    """Yields each future's result, paired with the next result if that is ready too.
+
+    Taking a future from `submitted` starts its work, and at most `ahead` are taken in advance.
+    """
     pending: deque[Future[Result]] = deque(islice(submitted, ahead))
     try:
         while pending:
@@ -116,7 +120,7 @@ def _stop(owner: int, workers: list[_Worker], threads: ThreadPoolExecutor) -> No
         worker.channel.close()
 
 
-def _fork(work: Callable[[Any], Any]) -> _Worker:
+def _fork(function: Callable[[Any], Any]) -> _Worker:
     ours, theirs = socket.socketpair()
     for end in (ours, theirs):
         end.settimeout(None)  # whatever socket.setdefaulttimeout says
@@ -127,14 +131,14 @@ def _fork(work: Callable[[Any], Any]) -> _Worker:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         if (pid := os.fork()) == 0:
-            _serve(work, theirs, parent)
+            _serve(function, theirs, parent)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
     return _Worker(pid, ours)
 
 
-def _serve(work: Callable[[Any], Any], channel: socket.socket, parent: int) -> NoReturn:
+def _serve(function: Callable[[Any], Any], channel: socket.socket, parent: int) -> NoReturn:
     try:
         gc.freeze()  # a collection would write to, and so copy, every page of inherited objects
         for number in STOP_SIGNALS:
@@ -142,9 +146,9 @@ def _serve(work: Callable[[Any], Any], channel: socket.socket, parent: int) -> N
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         while os.getppid() == parent:
-            job = _receive(channel, pin=False)
+            item = _receive(channel, pin=False)
             try:
-                _send(channel, work(job))
+                _send(channel, function(item))
             except (UserError, RunError) as error:
                 _send(channel, error)
             except Exception:
@@ -158,7 +162,7 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def _send(channel: socket.socket, message: object) -> None:
-    """Tensors follow the message as raw bytes, so that they can be read straight into pinned memory."""
+    """Sends a pickled message. Its tensors follow as raw bytes, to be read straight into pinned memory."""
     body = io.BytesIO()
     pickler = _Pickler(body)
     pickler.dump(message)

@@ -124,7 +124,7 @@ def build_trainer(
 
     buffer = planned.plan.save_buffer if solver.save_buffer is None else solver.save_buffer
     saver = cleanup.enter_context(closing(Saver(folder.store, buffer, pin=layout.device.type == "cuda", tick=job.tick)))
-    cleanup.callback(job.on_failure(lambda failure: saver.linger(failure.grace_seconds)))
+    cleanup.callback(job.on_failure(lambda failure: saver.wait_for_save(failure.grace_seconds)))
     checkpointing = Checkpointing(saver, identity)
     if solver.early_stopping:
         callbacks["early stopping"] = EarlyStopping(solver.early_stopping)

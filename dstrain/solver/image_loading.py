@@ -10,7 +10,7 @@ from dstrain.checkpoint.location import Location
 from dstrain.config.schema import Config
 from dstrain.data.images.batch_crop import PIECE_VALUES, WORKING_BYTES_PER_VALUE
 from dstrain.data.images.resident import resident_bytes
-from dstrain.data.images.views import BuiltIn
+from dstrain.data.images.views import BuiltInImages
 from dstrain.data.loader import auto_workers
 from dstrain.distributed import ranks
 from dstrain.distributed.parallel_dims import ParallelDims
@@ -29,10 +29,10 @@ JPEG_ENGINES = ((8, 0), (9, 0), (10, 0), (10, 3))
 _DECODER_BYTES = 2**29
 
 
-def kept_on_device(config: Config, sets: list[Any], device: torch.device) -> list[BuiltIn | None]:
+def kept_on_device(config: Config, sets: list[Any], device: torch.device) -> list[BuiltInImages | None]:
     """For each set, its images if they are to be kept on the device. This choice changes no pixel."""
     room, kept = RESIDENT_SHARE * _memory(config, device), []
-    for built_in in map(BuiltIn.of, sets):
+    for built_in in map(BuiltInImages.of, sets):
         fits = room and built_in and built_in.images.cache and resident_bytes(built_in.images) <= room
         kept.append(built_in if fits else None)
         room -= resident_bytes(built_in.images) if fits and built_in else 0
@@ -81,10 +81,10 @@ def record_share(folder: Location, share: float) -> None:
         (folder / RECORD).replace(json.dumps({"gpu_jpeg_share": share}).encode())
 
 
-def _decodable(config: Config, dataset: Any, device: torch.device) -> BuiltIn | None:
+def _decodable(config: Config, dataset: Any, device: torch.device) -> BuiltInImages | None:
     """The set, if its files would be decoded again in every epoch, and the GPU may take part in that."""
     left_open = config.dataloader.num_workers == "auto" and not config.solver.deterministic
-    if not (left_open and _has_jpeg_engine(device) and (built_in := BuiltIn.of(dataset))):
+    if not (left_open and _has_jpeg_engine(device) and (built_in := BuiltInImages.of(dataset))):
         return None
     from dstrain.data.images.gpu_jpeg import plain_jpeg
 

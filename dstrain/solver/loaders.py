@@ -15,7 +15,7 @@ from torch.profiler import record_function
 from dstrain.config.schema import Config
 from dstrain.config.sizes import in_units
 from dstrain.data.images.resident import ResidentImages, ResidentReader
-from dstrain.data.images.views import BuiltIn
+from dstrain.data.images.views import BuiltInImages
 from dstrain.data.loader import BatchLayout, EvalLoader, MakeReader, TrainLoader, Update, auto_workers
 from dstrain.data.reading import Reader
 from dstrain.data.transfer import concrete
@@ -51,7 +51,7 @@ def validation_loader(
     return EvalLoader(dataset, batch_size=size, reader=reader, **place, **_common(config, device))
 
 
-def _resident_reader(config: Config, split: str, kept: BuiltIn | None, device: torch.device) -> MakeReader:
+def _resident_reader(config: Config, split: str, kept: BuiltInImages | None, device: torch.device) -> MakeReader:
     """The ordinary reader, unless the set is to be `kept` on the device and proves to fit."""
     if not kept:
         return Reader
@@ -66,7 +66,7 @@ def _resident_reader(config: Config, split: str, kept: BuiltIn | None, device: t
 def _jpeg_reader(dataset: Any, share: float) -> MakeReader:
     from dstrain.data.images.gpu_jpeg import GpuJpegReader
 
-    if not (built_in := BuiltIn.of(dataset)):  # the set was changed with --accept_changes
+    if not (built_in := BuiltInImages.of(dataset)):  # the set was changed with --accept_changes
         return Reader
     log.info(f"The GPU decodes {share:.0%} of the JPEG files of dataloader.train, and the workers decode the rest.")
     return partial(GpuJpegReader, built_in, share)

@@ -1,4 +1,4 @@
-"""Meshes and clouds in files, read as points."""
+"""Reads mesh and point cloud files as arrays of points."""
 
 import io
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ SHAPE_SUFFIXES = (*MESH_SUFFIXES, ".npy", ".xyz")
 
 
 def require_readers(files: list[Path]) -> None:
+    """Raises now, and not in a worker, if `files` include meshes and trimesh is not installed."""
     if any(file.suffix.lower() in MESH_SUFFIXES for file in files):
         with needing_extra("meshes"):
             import trimesh  # noqa: F401
@@ -22,7 +23,7 @@ def require_readers(files: list[Path]) -> None:
 
 @contextmanager
 def reading(file: Path) -> Iterator[None]:
-    """Parsers fail on damaged files in many ways, none of which names the file."""
+    """Turns any error into a `UserError` that names `file`, which the parsers' own errors do not."""
     try:
         yield
     except Exception as error:
@@ -30,7 +31,7 @@ def reading(file: Path) -> Iterator[None]:
 
 
 def read_points(file: Path, most: int) -> np.ndarray:
-    """Up to `most` points as float64 in the file's own units: spread evenly over a mesh, or drawn from a cloud."""
+    """Returns up to `most` float64 points in the file's units, sampled from a mesh's surface or from a cloud."""
     if (suffix := file.suffix.lower()) not in SHAPE_SUFFIXES:
         raise UserError(f"its name should end in one of {' '.join(SHAPE_SUFFIXES)}")
     if suffix == ".npy":
@@ -46,7 +47,7 @@ def read_points(file: Path, most: int) -> np.ndarray:
 
 
 def read_samplings(file: Path) -> np.ndarray:
-    """A .npy file's coordinates as (samplings, points, 3). It is mapped, which also rules out pickled objects."""
+    """Maps a .npy file as an array of shape (samplings, points, 3). Mapping also rules out pickled objects."""
     array = np.lib.format.open_memmap(file, mode="r")
     if array.ndim not in (2, 3) or array.shape[-1] < 3 or array.dtype.kind not in "fiu":
         raise UserError(f"it should hold numbers of shape [points, 3], but has {array.dtype} {list(array.shape)}")

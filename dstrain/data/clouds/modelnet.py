@@ -28,12 +28,14 @@ NAMES_FILE = "shape_names.txt"
 
 @dataclass(frozen=True)
 class Selection:
+    """Finds the shapes of one split and some categories, in any of the three layouts."""
+
     root: Path
     split: Split
     categories: Literal["published", "all"] | list[str]
 
     def from_archives(self, archives: list[Path]) -> tuple[list[str], np.ndarray]:
-        """The names and clouds in h5 files that have `data` and `label`."""
+        """Returns the names and clouds of the selected shapes in h5 files that have `data` and `label`."""
         with needing_extra("meshes"):
             import h5py
         splits = {file: self._split_of(file) for file in archives}
@@ -60,7 +62,7 @@ class Selection:
         return names, np.concatenate(clouds) if clouds else np.empty(0)
 
     def from_arrays(self) -> list[Path]:
-        """The files' names tell their labels, so the pickled indexes beside them are never opened."""
+        """Returns the selected .npy files. Labels come from file names, so the pickled indexes are never opened."""
         folder = self.root / self.split
         files = files_below(folder, (".npy",)) if folder.is_dir() else []
         if not files or (wanted := self._labels(self.root)) is None:
@@ -75,19 +77,19 @@ class Selection:
         return [file for file in files if file.parents[1].name in wanted][self._half(known)]
 
     def _split_of(self, file: Path) -> str | None:
-        """By the file's name, or else by a folder named just so, from `root` down."""
+        """Returns "train" or "test" by the file's name, or else by the nearest folder with exactly that name."""
         if len(named := [split for split in ("train", "test") if split in file.name.lower()]) == 1:
             return named[0]
         folders = [self.root.name, *file.relative_to(self.root).parent.parts]
         return next((name.lower() for name in reversed(folders) if name.lower() in ("train", "test")), None)
 
     def _half(self, names: Sequence[str]) -> slice:
-        """Where no categories tell val from test, the two take turns at the original test shapes."""
+        """Gives val and test every second original test shape each, unless their categories already differ."""
         apart = self.categories == "published" and {*SEEN, *UNSEEN} & set(names)
         return slice(None) if apart or self.split == "train" else slice(self.split == "test", None, 2)
 
     def _labels(self, folder: Path) -> list[int] | None:
-        """None stands for all."""
+        """Returns the labels of the selected categories, or None for all."""
         names = self._names(folder)
         return None if self.categories == "all" else [names.index(name) for name in self._among(names)]
 

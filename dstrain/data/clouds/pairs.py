@@ -1,4 +1,4 @@
-"""From a shape to two partial clouds and the motion that takes the first to the second."""
+"""Makes two partial point clouds from a shape, with the rigid motion that aligns the first to the second."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from dstrain.config.schema import Count, NonNegative
 from dstrain.data.sampler import SampleRng
-from dstrain.data.source import Derived, Source
+from dstrain.data.source import Source, SourceWrapper
 from dstrain.errors import UserError
 
 Pair = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -22,12 +22,25 @@ WHOLE_POINTS = 2048
 PUBLISHED_CROPS = {"prnet": (768 / WHOLE_POINTS, 768), "rpmnet": (0.7, 717)}
 FAR = 500
 NOISE_CLIP = 5
-"""In standard deviations."""
+"""Noise is clipped at this many standard deviations."""
 
 
 @dataclass(kw_only=True, eq=False)
 class PairSet(Source):
-    """A source sets `names`, one for each shape, and defines `shape` and `content_hash`."""
+    """Base class of registration data sets. A subclass calls `set_up`, and defines `shape` and `content_hash`.
+
+    Args:
+        protocol: How the clouds are cropped: "prnet" keeps the points nearest to a far point, and "rpmnet" those on one
+            side of a random plane.
+        sampling: Whether both clouds come from the same points of the shape ("once") or from different ones ("twice").
+            "auto" is "twice" if the shape has enough points.
+        keep: The share of the points that a crop keeps. By default the protocol's.
+        points: The number of points in each cropped cloud. By default the protocol's.
+        noise: The standard deviation of the Gaussian noise on each coordinate.
+        max_angle: The largest rotation about each axis, in degrees.
+        max_shift: The largest translation along each axis.
+        pairs_per_shape: How many pairs each shape gives in an epoch.
+    """
 
     protocol: Literal["prnet", "rpmnet"] = "prnet"
     sampling: Literal["auto", "once", "twice"] = "auto"
@@ -45,7 +58,7 @@ class PairSet(Source):
         self.whole_points = max(WHOLE_POINTS, math.ceil(self._points / self._keep))
 
     def shape(self, number: int) -> np.ndarray:
-        """Points on the surface, of shape (samplings, points, 3)."""
+        """Returns points on a shape's surface, as an array of shape (samplings, points, 3)."""
         raise NotImplementedError
 
     def content_hash(self) -> str:
@@ -60,11 +73,11 @@ class PairSet(Source):
     def fingerprint(self) -> dict[str, str | int]:
         return {"samples": len(self), "shapes": self.content_hash()}
 
-    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Pair:
-        turn = Rotation.from_euler("XYZ", [draws.uniform(0, self.max_angle) for _ in range(3)], degrees=True)
-        matrix, shift = turn.as_matrix(), np.array([draws.uniform(-self.max_shift, self.max_shift) for _ in range(3)])
-        far_point = np.array([draws.uniform() for _ in range(3)]) + (FAR if draws.chance(0.5) else -FAR)
-        random = np.random.default_rng(draws.below(2**64))
+    def sample(self, index: int, rng: SampleRng, side: int | None = None) -> Pair:
+        turn = Rotation.from_euler("XYZ", [rng.uniform(0, self.max_angle) for _ in range(3)], degrees=True)
+        matrix, shift = turn.as_matrix(), np.array([rng.uniform(-self.max_shift, self.max_shift) for _ in range(3)])
+        far_point = np.array([rng.uniform() for _ in range(3)]) + (FAR if rng.chance(0.5) else -FAR)
+        random = np.random.default_rng(rng.below(2**64))
         source, reference = self._whole_clouds(self.shape(index % len(self.names)), random)
         if self.protocol == "prnet":
             clouds = source, reference @ matrix.T + shift
@@ -103,13 +116,13 @@ class PairSet(Source):
         return (resampled(cloud, self._points, random) + noise).astype(np.float32)
 
 
-class FixedPairs(Derived):
-    """Each pair follows from its index alone, so that runs with different seeds are measured on the same pairs."""
+class FixedPairs(SourceWrapper):
+    """Seeds each pair by its index alone, so that runs with different seeds are evaluated on the same pairs."""
 
-    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Pair:
+    def sample(self, index: int, rng: SampleRng, side: int | None = None) -> Pair:
         return self.base.sample(index, SampleRng("fixed pair", index))
 
 
 def resampled(cloud: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
-    """`count` points in a random order. Points repeat only if there are too few."""
+    """Returns `count` points in a random order. Points repeat only if the cloud has too few."""
     return cloud.take(np.resize(random.choice(len(cloud), min(count, len(cloud)), replace=False), count), axis=0)

@@ -1,4 +1,4 @@
-"""The shapes that pairs are cut from: a folder of files, ModelNet40, and made-up ones."""
+"""The shapes that pairs are made from: a folder of files, ModelNet40, and synthetic shapes."""
 
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -26,7 +26,7 @@ from dstrain.data.sampler import SampleRng
 from dstrain.errors import UserError
 
 POOL = 8
-"""A shape is held as this many times the points of a whole cloud."""
+"""A cached shape has this many times as many points as an uncropped cloud."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -74,7 +74,13 @@ class ShapeFiles(CachedShapes):
 
 @dataclass(kw_only=True, eq=False)
 class ShapeFolder(ShapeFiles):
-    """Every mesh or cloud below `root`. The patterns are matched against paths from there."""
+    """Every mesh or point cloud below a folder. It also takes the arguments of `PairSet`.
+
+    Args:
+        root: The folder.
+        match: Shell-style patterns for the files to use, matched against paths relative to `root`. By default all.
+        exclude: Such patterns for files to leave out.
+    """
 
     match: Patterns | None = None
     exclude: Patterns | None = None
@@ -100,7 +106,14 @@ class ShapeFolder(ShapeFiles):
 
 @dataclass(kw_only=True, eq=False)
 class ModelNet40(ShapeFiles):
-    """As h5 files, as folders of .npy files, or as the original OFF meshes."""
+    """ModelNet40 as h5 files, folders of .npy files or the original OFF meshes. It also takes the arguments of
+    `PairSet`.
+
+    Args:
+        root: The data set's folder.
+        split: "train", "val" or "test".
+        categories: "published" for OMNet's categories of that split, "all", or a list of names.
+    """
 
     split: modelnet.Split = "train"
     categories: Literal["published", "all"] | list[str] = "published"
@@ -133,7 +146,12 @@ class ModelNet40(ShapeFiles):
 
 @dataclass(kw_only=True, eq=False)
 class SyntheticShapes(CachedShapes):
-    """Each shape is a few boxes and ellipsoids that stick together. Another seed gives other shapes."""
+    """Random shapes, each made of a few joined boxes and ellipsoids. It also takes the arguments of `PairSet`.
+
+    Args:
+        count: The number of shapes.
+        seed: Another seed gives other shapes.
+    """
 
     count: Count = 64
     seed: Natural = 0

@@ -1,7 +1,6 @@
-"""Augmentation: the choices drawn for each sample, and their use on a whole batch.
+"""Augmentation: random transforms are drawn for each sample, and applied to a whole batch.
 
-The host cuts each image to size, or says how to, and draws what else is to happen to it.
-The device then does that for the batch.
+The host crops each image, or computes the crop, and draws its transforms. The device applies them to the batch.
 """
 
 from collections import defaultdict
@@ -40,13 +39,17 @@ RAND_AUGMENT: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class Step(NamedTuple):
-    stage: int  # an image has one step per stage at most, so the steps of a stage can be grouped by operation
+class Transform(NamedTuple):
+    """One operation on one image. An image has at most one per stage, so a batch runs a stage grouped by operation."""
+
+    stage: int
     op: str
     strength: float
 
 
 class Erasure(NamedTuple):
+    """A box to fill with noise, and the seed of that noise."""
+
     top: int
     bottom: int
     left: int
@@ -55,60 +58,62 @@ class Erasure(NamedTuple):
 
 
 class View(NamedTuple):
-    """One image cut to size, and what the device is still to do to it."""
+    """One cropped image, and the transforms that the device has yet to apply to it."""
 
     pixels: np.ndarray
-    steps: list[Step]
+    transforms: list[Transform]
     erasure: Erasure | None
 
 
-def draw_steps(augment: Augment, draws: SampleRng) -> list[Step]:
-    steps = [Step(0, "flip", 0)] if draws.chance(augment.flip) else []
+def draw_transforms(augment: Augment, rng: SampleRng) -> list[Transform]:
+    transforms = [Transform(0, "flip", 0)] if rng.chance(augment.flip) else []
     stage = 1
     if augment.rand_augment:
-        steps += _draw_rand_augment(augment.rand_augment, stage, draws)
+        transforms += _draw_rand_augment(augment.rand_augment, stage, rng)
         stage += augment.rand_augment.ops
     if augment.rotate:
-        steps.append(Step(stage, "rotate", draws.uniform(-augment.rotate, augment.rotate)))
+        transforms.append(Transform(stage, "rotate", rng.uniform(-augment.rotate, augment.rotate)))
     if augment.color_jitter:
-        steps += _draw_jitter(augment.color_jitter, stage + 1, draws)
+        transforms += _draw_jitter(augment.color_jitter, stage + 1, rng)
     stage += 1 + len(JITTERS)
-    if draws.chance(augment.grey):
-        steps.append(Step(stage, "saturation", 0))
-    if augment.blur and draws.chance(augment.blur.probability):
-        steps.append(Step(stage + 1, "blur", draws.uniform(*augment.blur.sigma)))
-    return steps
+    if rng.chance(augment.grey):
+        transforms.append(Transform(stage, "saturation", 0))
+    if augment.blur and rng.chance(augment.blur.probability):
+        transforms.append(Transform(stage + 1, "blur", rng.uniform(*augment.blur.sigma)))
+    return transforms
 
 
-def _draw_rand_augment(settings: RandAugment, first_stage: int, draws: SampleRng) -> Iterator[Step]:
+def _draw_rand_augment(settings: RandAugment, first_stage: int, rng: SampleRng) -> Iterator[Transform]:
     for stage in range(first_stage, first_stage + settings.ops):
-        op = list(RAND_AUGMENT)[draws.below(len(RAND_AUGMENT))]
-        if draws.chance(0.5):
-            level = min(max(draws.normal(settings.magnitude, settings.magnitude_std) / 10, 0), 1)
-            yield Step(stage, op, RAND_AUGMENT[op](level, 1 if draws.chance(0.5) else -1))
+        op = list(RAND_AUGMENT)[rng.below(len(RAND_AUGMENT))]
+        if rng.chance(0.5):
+            level = min(max(rng.normal(settings.magnitude, settings.magnitude_std) / 10, 0), 1)
+            yield Transform(stage, op, RAND_AUGMENT[op](level, 1 if rng.chance(0.5) else -1))
 
 
-def _draw_jitter(jitter: Jitter, first_stage: int, draws: SampleRng) -> Iterator[Step]:
-    if jitter.probability < 1 and not draws.chance(jitter.probability):
+def _draw_jitter(jitter: Jitter, first_stage: int, rng: SampleRng) -> Iterator[Transform]:
+    if jitter.probability < 1 and not rng.chance(jitter.probability):
         return
     bounds = jitter_bounds(jitter)
-    for stage, op in enumerate(sorted(bounds, key=lambda _: draws.uniform()), first_stage):
-        yield Step(stage, op, draws.uniform(*bounds[op]))
+    for stage, op in enumerate(sorted(bounds, key=lambda _: rng.uniform()), first_stage):
+        yield Transform(stage, op, rng.uniform(*bounds[op]))
 
 
 def jitter_bounds(jitter: Jitter) -> dict[str, tuple[float, float]]:
-    """The least and the greatest strength of each operation that is switched on."""
+    """Returns the range of strengths of each jitter operation that is switched on."""
     spreads = {op: spread for op in JITTERS if (spread := getattr(jitter, op))}
     return {op: (-s, s) if op == "hue" else (max(1 - s, 0), 1 + s) for op, s in spreads.items()}
 
 
-def draw_erasure(augment: Augment, size: Size, draws: SampleRng) -> Erasure | None:
-    box = random_box(size, ERASE_AREA, ERASE_ASPECT, draws) if draws.chance(augment.erase) else None
-    return Erasure(box[0].start, box[0].stop, box[1].start, box[1].stop, draws.below(2**63)) if box else None
+def draw_erasure(augment: Augment, size: Size, rng: SampleRng) -> Erasure | None:
+    box = random_box(size, ERASE_AREA, ERASE_ASPECT, rng) if rng.chance(augment.erase) else None
+    return Erasure(box[0].start, box[0].stop, box[1].start, box[1].stop, rng.below(2**63)) if box else None
 
 
 @dataclass(frozen=True)
 class ViewBatch:
+    """Cropped images with their transforms, grouped by operation."""
+
     pixels: Any  # uint8, (n, h, w, c); or, until a loader replaces it, a description of them
     groups: list[tuple[str, int]]  # each operation in turn, and how many of `rows` and `strengths` are its own
     rows: torch.Tensor
@@ -117,12 +122,12 @@ class ViewBatch:
 
     @classmethod
     def of(cls, views: list[View], pixels: Any = None) -> Self:
-        """`pixels` stands in for those of the views."""
+        """Collates `views`. `pixels`, if given, is used in place of their pixels."""
         if pixels is None:
             pixels = torch.from_numpy(np.ascontiguousarray(np.stack([view.pixels for view in views])))
         grouped = defaultdict(list)
         for row, view in enumerate(views):
-            for stage, op, strength in view.steps:
+            for stage, op, strength in view.transforms:
                 grouped[stage, op].append((row, strength))
         keys = sorted(grouped)
         return cls(
@@ -134,7 +139,7 @@ class ViewBatch:
         )
 
     def finish(self, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
-        """Augmented and normalised float32 images, channels_last. `mean` and `std` are on the scale of 255."""
+        """Returns the augmented and normalised images as float32, channels_last. `mean` and `std` are out of 255."""
         count, height, width, channels = self.pixels.shape
         fill = (mean if len(mean) == channels else mean.mean()).round().view(-1, 1, 1)
         one_by_one = self.pixels.is_cpu and height * width * channels >= ONE_BY_ONE_VALUES
@@ -150,7 +155,7 @@ class ViewBatch:
         return images.permute(0, 3, 1, 2)
 
     def _operations(self) -> Iterator[tuple[Op, torch.Tensor, torch.Tensor]]:
-        """Each operation in turn, with its images' rows and strengths."""
+        """Yields each operation in order, with the rows that it applies to and their strengths."""
         start = 0
         for name, count in self.groups:
             yield OPS[name], self.rows[start : start + count], self.strengths[start : start + count].view(-1, 1, 1, 1)
@@ -181,7 +186,7 @@ def erase_one_by_one(images: torch.Tensor, erasures: torch.Tensor) -> None:
 
 
 def erase_at_once(images: torch.Tensor, erasures: torch.Tensor) -> None:
-    """The same in a few kernels. Each seed chooses a window of one long row of noise."""
+    """Fills the boxes with noise in a few GPU kernels. Each seed selects a window of one long row of noise."""
     _, height, width, channels = images.shape
     rows, seeds = erasures[:, 0], erasures[:, 5]
     top, bottom, left, right = erasures[:, 1:5, None, None, None].unbind(1)

@@ -1,4 +1,4 @@
-"""What all built-in image sets share: their settings, their classes, and the way from pixels to a batch."""
+"""The base class of the built-in image sets: their settings, their classes, and the path from pixels to a batch."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from dstrain.data.hashing import digest
 from dstrain.data.images import crop
-from dstrain.data.images.augment import Erasure, Step, View, ViewBatch, draw_erasure, draw_steps
+from dstrain.data.images.augment import Erasure, Transform, View, ViewBatch, draw_erasure, draw_transforms
 from dstrain.data.images.augment_settings import Augment, Share
 from dstrain.data.images.cache import PixelCache, cache_budget
 from dstrain.data.sampler import SampleRng
@@ -35,7 +35,7 @@ PROBES = 16
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The settings in force: the user's, else the model's, else the data set's own."""
+    """The resolved settings. Each is the user's if given, else the model's, else the data set's default."""
 
     size: crop.Size
     mean: tuple[float, ...]
@@ -47,7 +47,20 @@ class Preprocessing:
 
 @dataclass(kw_only=True, eq=False)
 class ImageSet(Source):
-    """Labelled images. A source sets `labels` and `classes`, and defines `decode` and `content_hash`."""
+    """Base class of labelled image sets. A subclass calls `set_up`, and defines `decode` and `content_hash`.
+
+    A setting that is None is taken from the model's pretrained config, or else from the data set's defaults.
+
+    Args:
+        size: The side of the images that the model gets, or their height and width.
+        mean: The mean that is subtracted, out of 1: one number, or one per channel.
+        std: The standard deviation that is divided by, in the same form.
+        crop_pct: The share of the resized image's shorter side that the centre crop keeps.
+        crop_mode: "center" keeps the aspect ratio, and "squash" does not.
+        interpolation: The resizing filter.
+        cache: Whether decoded images are kept in memory. "auto" keeps them if all fit.
+        augment: The training augmentations.
+    """
 
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     mean: float | tuple[float, ...] | None = None
@@ -60,10 +73,10 @@ class ImageSet(Source):
 
     resizable = True
     memory_mapped = False
-    """Whether the kernel caches its decoded images, for all ranks at once."""
+    """Whether the decoded images are mapped from files, so that the kernel caches them for all ranks."""
 
     def set_up(self, labels: np.ndarray, classes: Sequence[str], native: Mapping[str, Any] | None = None) -> None:
-        """`native` is the input_size, mean and std of a set whose images all have one size."""
+        """Sets the labels and classes. `native` has the input_size, mean and std of a set with one image size."""
         self.labels = labels
         self.classes = list(classes)
         self.native = native
@@ -71,20 +84,23 @@ class ImageSet(Source):
         self.use_model_defaults({})
 
     def decode(self, index: int) -> np.ndarray:
-        """The whole image as uint8, of shape (height, width, channels)."""
+        """Returns the whole image as uint8, of shape (height, width, channels)."""
         raise NotImplementedError
 
     def content_hash(self) -> str:
-        """Changes when the samples or their order do."""
+        """Returns a hash that changes when the samples or their order do."""
         raise NotImplementedError
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        """A finished image and its label, for a user's data set that wraps this one. The loaders seed `random`."""
-        draws = SampleRng(random.getrandbits(64) if self.augment else 0)
-        images, labels = self.finish(self.stack([self.sample(int(index), draws)]))
+        """Returns a normalised image and its label, for a user's data set that wraps this one.
+
+        The augmentation is seeded from the `random` module, which the loaders seed for each sample.
+        """
+        rng = SampleRng(random.getrandbits(64) if self.augment else 0)
+        images, labels = self.finish(self.stack([self.sample(int(index), rng)]))
         return images[0], int(labels[0])
 
     def fingerprint(self) -> dict[str, str | int]:
@@ -141,18 +157,19 @@ class ImageSet(Source):
 
     @cached_property
     def decoded_bytes(self) -> float:
-        """An estimate for the whole set."""
+        """The estimated size of all decoded images."""
         sizes = []
         for index in self.probes():
-            with suppress(Exception):  # reported when its turn comes
+            with suppress(Exception):  # the loader reports it when it reads this sample
                 sizes.append(self.decode(index).size)
         return len(self) * sum(sizes) / max(len(sizes), 1)
 
     def probes(self) -> list[int]:
-        """A few samples, evenly spread, by which the whole set is judged."""
+        """Returns a few evenly spread indices, from which properties of the whole set are estimated."""
         return np.unique(np.linspace(0, len(self) - 1, PROBES, dtype=int)).tolist()
 
     def pixels(self, index: int) -> np.ndarray:
+        """Returns the decoded image, from the cache if it is there."""
         if self._cache is None:
             return self.decode(index)
         if (image := self._cache.get(index)) is None:
@@ -161,7 +178,7 @@ class ImageSet(Source):
         return image
 
     def size_at(self, side: int | None) -> crop.Size:
-        """The size of a finished image, `side` high if that is given."""
+        """Returns the output's height and width. `side`, if given, is the height."""
         size = self.preprocessing.size
         return size if side is None else (side, max(side * size[1] // size[0], 1))
 
@@ -169,26 +186,29 @@ class ImageSet(Source):
         return crop.centre_cut(shape, size, self.preprocessing.crop_pct, self.preprocessing.crop_mode == "squash")
 
     def draw_view(
-        self, shape: crop.Size, size: crop.Size, draws: SampleRng
-    ) -> tuple[crop.Cut, list[Step], Erasure | None]:
-        """All choices for one view of an image of `shape`. `batch_draws.draw_views` makes the same for a batch."""
+        self, shape: crop.Size, size: crop.Size, rng: SampleRng
+    ) -> tuple[crop.Cut, list[Transform], Erasure | None]:
+        """Draws the crop, transforms and erasure for an image of `shape`.
+
+        `batch_draws.draw_views` must draw the same for a whole batch.
+        """
         augment = self.augment or NO_AUGMENT
         if augment.crop_scale:
-            cut = crop.random_cut(shape, size, augment.crop_scale, augment.crop_ratio, draws)
+            cut = crop.random_cut(shape, size, augment.crop_scale, augment.crop_ratio, rng)
         else:
             cut = self.plain_cut(shape, size)
         if augment.pad_crop:
-            cut = crop.shifted(cut, augment.pad_crop, draws)
-        return cut, draw_steps(augment, draws), draw_erasure(augment, size, draws)
+            cut = crop.shifted(cut, augment.pad_crop, rng)
+        return cut, draw_transforms(augment, rng), draw_erasure(augment, size, rng)
 
-    def view(self, image: np.ndarray, draws: SampleRng, side: int | None = None) -> View:
-        """One augmented view of `image`, `side` high if that is given. A second call draws another."""
+    def view(self, image: np.ndarray, rng: SampleRng, side: int | None = None) -> View:
+        """Crops `image` and draws its transforms. Each call with the same `rng` gives another view."""
         size = self.size_at(side)
-        cut, steps, erasure = self.draw_view(image.shape[:2], size, draws)
-        return View(crop.apply(image, cut, size, self.preprocessing.interpolation), steps, erasure)
+        cut, transforms, erasure = self.draw_view(image.shape[:2], size, rng)
+        return View(crop.apply(image, cut, size, self.preprocessing.interpolation), transforms, erasure)
 
-    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> tuple[View, int]:
-        return self.view(self.pixels(index), draws, side), int(self.labels[index])
+    def sample(self, index: int, rng: SampleRng, side: int | None = None) -> tuple[View, int]:
+        return self.view(self.pixels(index), rng, side), int(self.labels[index])
 
     def stack(self, samples: list[tuple[View, int]]) -> tuple[ViewBatch, torch.Tensor]:
         return ViewBatch.of([view for view, _ in samples]), torch.tensor([label for _, label in samples])

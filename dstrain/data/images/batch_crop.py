@@ -1,4 +1,4 @@
-"""Cutting and resizing a batch of images of any sizes on the device, to the very pixels that `crop.apply` gives.
+"""Crops and resizes a batch of images of any sizes on the device, with exactly the result of `crop.apply`.
 
 The images lie in one flat uint8 tensor, each as (channels, height, width). Like torch's CPU kernel, this resizes the
 width and then the height with whole-number weights. The sums are exact, so no image depends on the others in its batch.
@@ -40,6 +40,8 @@ class _Filters(NamedTuple):
 
 
 class _Piece(NamedTuple):
+    """Images of similar size that are resized together."""
+
     rows: Tensor  # its images' places in the batch
     places: Tensor  # for each, where its box starts, and the strides of its channels and of its lines
     down: _Filters
@@ -48,7 +50,7 @@ class _Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Crops:
-    """What the device needs to cut a batch. It is made on the host, and uploaded like any batch."""
+    """The resizing filters for a batch. They are computed on the host, and uploaded like any batch."""
 
     pieces: list[_Piece]
     channels: int
@@ -57,7 +59,7 @@ class Crops:
     def of(
         cls, starts: np.ndarray, shapes: np.ndarray, cuts: np.ndarray, channels: int, size: Size, interpolation: str
     ) -> Self:
-        """For each image: its start in the flat tensor, its height and width, and its `Cut`."""
+        """Computes the filters from each image's start in the flat tensor, its height and width, and its `Cut`."""
         places = np.stack([starts + cuts[:, 0] * shapes[:, 1] + cuts[:, 1], shapes.prod(axis=1), shapes[:, 1]], axis=1)
         pieces = []
         for rows in _pieces(np.maximum(cuts[:, 2:4], size), channels):
@@ -66,7 +68,7 @@ class Crops:
         return cls(pieces, channels)
 
     def cut(self, flat: Tensor) -> Tensor:
-        """The batch as uint8, (n, h, w, c)."""
+        """Returns the cropped and resized batch as uint8, of shape (n, h, w, c)."""
         parts = [_cut(flat, piece, self.channels) for piece in self.pieces]
         if len(parts) == 1:
             return parts[0]
@@ -77,7 +79,7 @@ class Crops:
 
 
 def _pieces(extents: np.ndarray, channels: int) -> Iterator[np.ndarray]:
-    """Groups images of like size, so that a large one does not make all others be padded to it."""
+    """Groups images of similar size, so that one large image does not make all others be padded to its size."""
     if len(extents) * channels * extents.max(axis=0).prod() <= PIECE_VALUES:
         yield np.arange(len(extents))
         return

@@ -1,6 +1,6 @@
-"""The random choices for a whole batch of views in a few NumPy calls.
+"""Draws the crops and transforms of a whole batch in a few NumPy calls.
 
-Each sample gets the numbers, and so the crop and augmentation, that `ImageSet.draw_view` draws for it alone.
+Each sample gets the same random numbers, and so the same result, as from `ImageSet.draw_view`.
 """
 
 import math
@@ -23,12 +23,12 @@ from dstrain.data.sampler import SampleRng
 
 Bounds = tuple[float, float]
 # A stage, an operation, the rows that get it, and their strengths.
-Steps = Iterator[tuple[int, str, np.ndarray, Any]]
+Transforms = Iterator[tuple[int, str, np.ndarray, Any]]
 
 
 @dataclass(frozen=True)
-class BatchDraws:
-    """A `SampleRng` for each of `rows`. Indexing selects some of them, which advance the same counters."""
+class BatchRng:
+    """A vectorised `SampleRng`, with one generator per row. Indexing selects rows and shares their counters."""
 
     keys: np.ndarray
     counts: np.ndarray
@@ -41,8 +41,8 @@ class BatchDraws:
         return cls(keys, np.zeros_like(keys), np.arange(len(keys)))
 
     @classmethod
-    def of(cls, draws: Sequence[SampleRng]) -> Self:
-        keys, counts = np.array([(each.key, each.count) for each in draws], np.uint64).T
+    def of(cls, rng: Sequence[SampleRng]) -> Self:
+        keys, counts = np.array([(each.key, each.count) for each in rng], np.uint64).T
         return cls(keys, counts, np.arange(len(keys)))
 
     def __len__(self) -> int:
@@ -56,7 +56,7 @@ class BatchDraws:
         return hash_counters(self.keys[self.rows], self.counts[self.rows])
 
     def below(self, limit: int | np.ndarray) -> np.ndarray:
-        """For limits below 2³². The product with the hash has 96 bits, so it is taken in two halves."""
+        """Draws integers below `limit`, which must be under 2³². The 96-bit product is computed in two halves."""
         words, limits = self._next(), np.asarray(limit).astype(np.uint64)
         return (((words >> 32) * limits + ((words & 0xFFFFFFFF) * limits >> 32)) >> 32).astype(np.int64)
 
@@ -67,6 +67,7 @@ class BatchDraws:
         return low + (high - low) * (self._next() >> 11) / 2.0**53
 
     def with_chance(self, probability: float) -> Self:
+        """Selects each row with `probability`."""
         return self[self.uniform() < probability if probability > 0 else self.rows[:0]]
 
     def normal(self, mean: float, std: float) -> np.ndarray:
@@ -75,38 +76,38 @@ class BatchDraws:
 
 
 def draw_views(
-    images: ImageSet, shapes: np.ndarray, size: crop.Size, draws: BatchDraws, views: int
+    images: ImageSet, shapes: np.ndarray, size: crop.Size, rng: BatchRng, views: int
 ) -> tuple[np.ndarray, ViewBatch]:
-    """A `Cut` in each row, and a batch without pixels: all first views, then all second views."""
+    """Returns a `Cut` per row, and a batch without pixels. All first views come first, then all second views."""
     augment, cuts, erasures, grouped = images.augment or NO_AUGMENT, [], [], defaultdict(list)
-    for first in range(0, views * len(draws), len(draws)):
-        cuts.append(_cuts(images, augment, shapes, size, draws))
-        for stage, op, rows, strengths in _steps(augment, draws):
+    for first in range(0, views * len(rng), len(rng)):
+        cuts.append(_cuts(images, augment, shapes, size, rng))
+        for stage, op, rows, strengths in _transforms(augment, rng):
             if len(rows):
                 grouped[stage, op].append(np.stack(np.broadcast_arrays(first + rows, strengths), axis=1))
         if augment.erase:
-            erasures.append(_erasures(augment.erase, size, draws) + np.array([first, 0, 0, 0, 0, 0]))
+            erasures.append(_erasures(augment.erase, size, rng) + np.array([first, 0, 0, 0, 0, 0]))
     keys = sorted(grouped)
-    steps = np.concatenate([np.zeros((0, 2)), *(part for key in keys for part in grouped[key])])
+    transforms = np.concatenate([np.zeros((0, 2)), *(part for key in keys for part in grouped[key])])
     return np.concatenate(cuts), ViewBatch(
         pixels=None,
         groups=[(op, sum(map(len, grouped[stage, op]))) for stage, op in keys],
-        rows=torch.from_numpy(steps[:, 0].astype(np.int64)),
-        strengths=torch.from_numpy(steps[:, 1].astype(np.float32)),
+        rows=torch.from_numpy(transforms[:, 0].astype(np.int64)),
+        strengths=torch.from_numpy(transforms[:, 1].astype(np.float32)),
         erasures=torch.from_numpy(np.concatenate([np.zeros((0, 6), np.int64), *erasures])),
     )
 
 
-def _cuts(images: ImageSet, augment: Augment, shapes: np.ndarray, size: crop.Size, draws: BatchDraws) -> np.ndarray:
+def _cuts(images: ImageSet, augment: Augment, shapes: np.ndarray, size: crop.Size, rng: BatchRng) -> np.ndarray:
     if augment.crop_scale:
         cuts = np.tile(crop.Cut(0, 0, 0, 0, *size), (len(shapes), 1))
-        cuts[:, :4] = _boxes(shapes, augment.crop_scale, augment.crop_ratio, draws)
+        cuts[:, :4] = _boxes(shapes, augment.crop_scale, augment.crop_ratio, rng)
         if (lacking := cuts[:, 2] == 0).any():
             cuts[lacking] = _by_shape(partial(crop.largest_cut, size=size, aspect=augment.crop_ratio), shapes[lacking])
     else:
         cuts = _by_shape(partial(images.plain_cut, size=size), shapes)
     for shift in (-2, -1) if augment.pad_crop else ():
-        cuts[:, shift] = draws.below(2 * augment.pad_crop + 1) - augment.pad_crop
+        cuts[:, shift] = rng.below(2 * augment.pad_crop + 1) - augment.pad_crop
     return cuts
 
 
@@ -115,12 +116,12 @@ def _by_shape(cut: Callable[[crop.Size], crop.Cut], shapes: np.ndarray) -> np.nd
     return np.array([cut(divmod(shape, 2**32)) for shape in distinct.tolist()])[which]
 
 
-def _boxes(shapes: np.ndarray, area: Bounds, aspect: Bounds, draws: BatchDraws) -> np.ndarray:
-    """`crop.random_box` as rows of top, left, height and width. A row of zeros stands for no box."""
+def _boxes(shapes: np.ndarray, area: Bounds, aspect: Bounds, rng: BatchRng) -> np.ndarray:
+    """Vectorises `crop.random_box`. Each row is top, left, height and width, or zeros if no box fits."""
     boxes, todo = np.zeros((len(shapes), 4), np.int64), np.arange(len(shapes))
     for _ in range(crop.BOX_ATTEMPTS):
-        pixels = shapes[todo].prod(axis=1) * draws[todo].uniform(*area)
-        ratio = np.exp(draws[todo].uniform(math.log(aspect[0]), math.log(aspect[1])))
+        pixels = shapes[todo].prod(axis=1) * rng[todo].uniform(*area)
+        ratio = np.exp(rng[todo].uniform(math.log(aspect[0]), math.log(aspect[1])))
         sides = np.sqrt(np.stack([pixels / ratio, pixels * ratio], axis=1)).round()
         fits = ((sides > 0) & (sides <= shapes[todo])).all(axis=1)
         boxes[todo[fits], 2:] = sides[fits]
@@ -128,31 +129,31 @@ def _boxes(shapes: np.ndarray, area: Bounds, aspect: Bounds, draws: BatchDraws) 
             break
     found = boxes[:, 2] > 0
     for axis in (0, 1):
-        boxes[found, axis] = draws[found].below(shapes[found, axis] - boxes[found, 2 + axis] + 1)
+        boxes[found, axis] = rng[found].below(shapes[found, axis] - boxes[found, 2 + axis] + 1)
     return boxes
 
 
-def _steps(augment: Augment, draws: BatchDraws) -> Steps:
-    yield 0, "flip", draws.with_chance(augment.flip).rows, 0
+def _transforms(augment: Augment, rng: BatchRng) -> Transforms:
+    yield 0, "flip", rng.with_chance(augment.flip).rows, 0
     stage = 1
     if augment.rand_augment:
-        yield from _rand_augment(augment.rand_augment, stage, draws)
+        yield from _rand_augment(augment.rand_augment, stage, rng)
         stage += augment.rand_augment.ops
     if augment.rotate:
-        yield stage, "rotate", draws.rows, draws.uniform(-augment.rotate, augment.rotate)
+        yield stage, "rotate", rng.rows, rng.uniform(-augment.rotate, augment.rotate)
     if augment.color_jitter:
-        yield from _jitter(augment.color_jitter, stage + 1, draws)
+        yield from _jitter(augment.color_jitter, stage + 1, rng)
     stage += 1 + len(JITTERS)
-    yield stage, "saturation", draws.with_chance(augment.grey).rows, 0
+    yield stage, "saturation", rng.with_chance(augment.grey).rows, 0
     if augment.blur:
-        blurred = draws.with_chance(augment.blur.probability)
+        blurred = rng.with_chance(augment.blur.probability)
         yield stage + 1, "blur", blurred.rows, blurred.uniform(*augment.blur.sigma)
 
 
-def _rand_augment(settings: RandAugment, first_stage: int, draws: BatchDraws) -> Steps:
+def _rand_augment(settings: RandAugment, first_stage: int, rng: BatchRng) -> Transforms:
     for stage in range(first_stage, first_stage + settings.ops):
-        ops = draws.below(len(RAND_AUGMENT))
-        applied = draws.with_chance(0.5)
+        ops = rng.below(len(RAND_AUGMENT))
+        applied = rng.with_chance(0.5)
         levels = (applied.normal(settings.magnitude, settings.magnitude_std) / 10).clip(0, 1)
         signs = np.where(applied.uniform() < 0.5, 1, -1)
         for number, (op, strength) in enumerate(RAND_AUGMENT.items()):
@@ -160,8 +161,8 @@ def _rand_augment(settings: RandAugment, first_stage: int, draws: BatchDraws) ->
             yield stage, op, applied.rows[own], strength(levels[own], signs[own])
 
 
-def _jitter(jitter: Jitter, first_stage: int, draws: BatchDraws) -> Steps:
-    jittered, bounds = draws.with_chance(jitter.probability) if jitter.probability < 1 else draws, jitter_bounds(jitter)
+def _jitter(jitter: Jitter, first_stage: int, rng: BatchRng) -> Transforms:
+    jittered, bounds = rng.with_chance(jitter.probability) if jitter.probability < 1 else rng, jitter_bounds(jitter)
     orders = np.argsort([jittered.uniform() for _ in bounds], axis=0, kind="stable")
     for stage, ops in enumerate(orders, first_stage):
         shares = jittered.uniform()
@@ -169,8 +170,8 @@ def _jitter(jitter: Jitter, first_stage: int, draws: BatchDraws) -> Steps:
             yield stage, op, jittered.rows[ops == number], low + (high - low) * shares[ops == number]
 
 
-def _erasures(probability: float, size: crop.Size, draws: BatchDraws) -> np.ndarray:
-    erased = draws.with_chance(probability)
+def _erasures(probability: float, size: crop.Size, rng: BatchRng) -> np.ndarray:
+    erased = rng.with_chance(probability)
     boxes = _boxes(np.tile(size, (len(erased), 1)), ERASE_AREA, ERASE_ASPECT, erased)
     erased, (top, left, height, width) = erased[boxes[:, 2] > 0], boxes[boxes[:, 2] > 0].T
     return np.stack([erased.rows, top, top + height, left, left + width, erased.seeds()], axis=1)

@@ -16,7 +16,7 @@ CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 
 
 def cache_budget(local_ranks: int) -> int:
-    """The bytes that one data set may cache on one rank."""
+    """Returns the number of bytes that one data set may cache on one rank."""
     limits = [psutil.virtual_memory().available]
     for file in CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
@@ -31,7 +31,7 @@ def pixels_at(buffer: mmap.mmap, offset: int, shape: list[int]) -> np.ndarray:
 
 
 class PixelCache:
-    """Fills as images are read, until `capacity` bytes are used. Make it before the workers are forked."""
+    """A cache of uint8 images that fills until `capacity` bytes are used. Make it before the workers are forked."""
 
     def __init__(self, count: int, capacity: int) -> None:
         self._pixels = mmap.mmap(-1, max(capacity, 1))  # takes memory only as it is written

@@ -1,4 +1,4 @@
-"""Cutting and resizing one uint8 image of shape (height, width, channels)."""
+"""Crops and resizes one uint8 image of shape (height, width, channels)."""
 
 import math
 from typing import NamedTuple
@@ -17,9 +17,9 @@ MAX_RESIZED_ASPECT = 8
 
 
 class Cut(NamedTuple):
-    """How an image is brought to its final size: a box of it is resized, and a window of that is kept.
+    """The parameters of a crop: a box of the image is resized, and a window of the result is kept.
 
-    The window's content is then shifted, and black comes in at the edges.
+    The window's content is then shifted, and the uncovered edge is black.
     """
 
     top: int
@@ -74,33 +74,31 @@ def centre_cut(shape: Size, size: Size, crop_pct: float, squash: bool) -> Cut:
     return Cut(*_centred(shape, box), *box, *outer, *_centred(outer, size))
 
 
-def random_box(size: Size, area: tuple[float, float], aspect: tuple[float, float], draws: SampleRng) -> Box | None:
-    """A box with a share `area` of the image and a width over height of `aspect`, if one is found that fits."""
+def random_box(size: Size, area: tuple[float, float], aspect: tuple[float, float], rng: SampleRng) -> Box | None:
+    """Draws a box with its share of the image in `area` and its aspect ratio in `aspect`, or None if no try fits."""
     for _ in range(BOX_ATTEMPTS):
-        pixels, ratio = size[0] * size[1] * draws.uniform(*area), draws.log_uniform(*aspect)
+        pixels, ratio = size[0] * size[1] * rng.uniform(*area), rng.log_uniform(*aspect)
         height, width = round(math.sqrt(pixels / ratio)), round(math.sqrt(pixels * ratio))
         if 0 < height <= size[0] and 0 < width <= size[1]:
-            top, left = draws.below(size[0] - height + 1), draws.below(size[1] - width + 1)
+            top, left = rng.below(size[0] - height + 1), rng.below(size[1] - width + 1)
             return slice(top, top + height), slice(left, left + width)
     return None
 
 
-def random_cut(
-    shape: Size, size: Size, area: tuple[float, float], aspect: tuple[float, float], draws: SampleRng
-) -> Cut:
-    if not (box := random_box(shape, area, aspect, draws)):
+def random_cut(shape: Size, size: Size, area: tuple[float, float], aspect: tuple[float, float], rng: SampleRng) -> Cut:
+    if not (box := random_box(shape, area, aspect, rng)):
         return largest_cut(shape, size, aspect)
     rows, columns = box
     return Cut(rows.start, columns.start, rows.stop - rows.start, columns.stop - columns.start, *size)
 
 
 def largest_cut(shape: Size, size: Size, aspect: tuple[float, float]) -> Cut:
-    """The largest box in the middle whose width over height is within `aspect`."""
+    """Returns the largest central crop whose width over height is within `aspect`."""
     height, width = shape
     box = min(height, math.ceil(width / aspect[0])), min(width, math.ceil(height * aspect[1]))
     return Cut(*_centred(shape, box), *box, *size)
 
 
-def shifted(cut: Cut, padding: int, draws: SampleRng) -> Cut:
-    """As if the image were padded with black and cropped to its size at a random place."""
-    return cut._replace(shift_y=draws.below(2 * padding + 1) - padding, shift_x=draws.below(2 * padding + 1) - padding)
+def shifted(cut: Cut, padding: int, rng: SampleRng) -> Cut:
+    """Adds a random shift, as if the image were padded with black and then cropped to its size at a random place."""
+    return cut._replace(shift_y=rng.below(2 * padding + 1) - padding, shift_x=rng.below(2 * padding + 1) - padding)

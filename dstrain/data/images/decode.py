@@ -1,4 +1,4 @@
-"""Image files to upright RGB pixels."""
+"""Decodes image files to upright RGB pixels."""
 
 import io
 import os
@@ -34,12 +34,12 @@ PILLOW_SIGNATURES = (b"BM", b"II*\0", b"MM\0*", b"P2", b"P3", b"P5", b"P6")
 
 
 def read_image(file: str) -> np.ndarray:
-    """The image in `file`, or in `length` bytes of it, as uint8 of shape (height, width, 3)."""
-    return on_a_ground(read_with_alpha(file))
+    """Returns the image in `file` as uint8, of shape (height, width, 3)."""
+    return flatten_alpha(read_with_alpha(file))
 
 
 def read_with_alpha(file: str, offset: int = 0, length: int | None = None) -> np.ndarray:
-    """As `read_image`, but an image that may have transparent parts has their opacity as a fourth channel."""
+    """Decodes `file`, or `length` bytes of it from `offset` on. An image with transparency keeps its alpha channel."""
     with open(file, "rb", buffering=0) as stream:
         length = os.fstat(stream.fileno()).st_size if length is None else length
         if not 0 < length <= MAX_FILE_BYTES:
@@ -60,8 +60,8 @@ def read_with_alpha(file: str, offset: int = 0, length: int | None = None) -> np
     return (image[0] if image.ndim == 4 else image).transpose(1, 2, 0)
 
 
-def on_a_ground(image: np.ndarray) -> np.ndarray:
-    """As a viewer shows it on white, or on black if it is so light that white would hide it."""
+def flatten_alpha(image: np.ndarray) -> np.ndarray:
+    """Composites an RGBA image onto white, or onto black if it is so light that white would hide it."""
     if image.shape[2] == 3:
         return image
     colours, alpha = image[..., :3], image[..., 3:]

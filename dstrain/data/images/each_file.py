@@ -1,4 +1,4 @@
-"""A model's work on image files, prepared as its training prepared them."""
+"""Runs a model on image files, preprocessed as in its training."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def each_file(
-    work: Callable[[torch.Tensor], Iterable[T]],
+    function: Callable[[torch.Tensor], Iterable[T]],
     paths: Sequence[str],
     preprocessing: Preprocessing | None,
     *,
@@ -24,7 +24,7 @@ def each_file(
     batch_size: int,
     device: torch.device,
 ) -> Iterator[tuple[str, T]]:
-    """Each image's name, with its part of what `work` gives for its batch. Unreadable files are told at the end."""
+    """Yields each file's name with its item of `function(batch)`. Unreadable files raise one error at the end."""
     if not preprocessing:
         raise UserError("This run read its own data set, so it is not known how to prepare an image for it.")
     images = ImageFiles(files=image_files(paths), grey=grey, cache=False)
@@ -35,6 +35,6 @@ def each_file(
             unreadable += item.unreadable
             pixels, numbers = item.batch
             if item.counts:
-                yield from zip(map(images.name, numbers.tolist()), work(pixels), strict=True)
+                yield from zip(map(images.name, numbers.tolist()), function(pixels), strict=True)
     if unreadable:
         raise UserError("\n  ".join([f"{len(unreadable)} of {len(images)} files cannot be read:", *unreadable]))

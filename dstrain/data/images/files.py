@@ -1,4 +1,4 @@
-"""Image files that a user names one by one, or by their folders, to have them predicted."""
+"""Image files and folders that a user names for prediction."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def image_files(paths: Sequence[str]) -> list[Path]:
-    """Each file as it is, and for each folder the images below it."""
+    """Returns the files in `paths`, with each folder replaced by the images below it."""
     files = []
     for path in (Path(path).expanduser() for path in paths):
         below = files_below(path, IMAGE_SUFFIXES)

@@ -10,9 +10,9 @@ import numpy as np
 from dstrain.data.contents import CONTENTS, Place, contents_digest, file_sizes
 from dstrain.data.hashing import digest
 from dstrain.data.images.base import ImageSet
-from dstrain.data.images.decode import IMAGE_SUFFIXES, on_a_ground, read_with_alpha
+from dstrain.data.images.decode import IMAGE_SUFFIXES, flatten_alpha, read_with_alpha
 from dstrain.data.images.labels import class_name
-from dstrain.data.listing import Listing, is_stray, remembered
+from dstrain.data.listing import Listing, cached_listing, is_stray
 from dstrain.errors import UserError, suggest
 
 SPLIT_NAMES = {"train", "val", "valid", "validation", "test"}
@@ -30,7 +30,7 @@ class ListedImages(ImageSet):
         return os.path.join(self.folder, self.listing.name(index))
 
     def location(self) -> dict[str, Path]:
-        """The parameters that say where the images lie. With them a pack finds its source again."""
+        """Returns the params that locate the images. A pack stores them to find its source again."""
         return {"root": self.folder}
 
     def place(self, index: int) -> Place:
@@ -44,14 +44,14 @@ class ListedImages(ImageSet):
         return read_with_alpha(*self.place(index))
 
     def decode(self, index: int) -> np.ndarray:
-        return on_a_ground(self.with_alpha(index))
+        return flatten_alpha(self.with_alpha(index))
 
     def content_hash(self) -> str:
         return digest(self.listing.text)
 
     @cached_property
     def contents(self) -> str:
-        """Changes when an image is replaced by another of its name."""
+        """A hash that changes when an image is replaced by another with the same name."""
         return contents_digest(self.sizes(), self.place)
 
     def fingerprint(self) -> dict[str, str | int]:
@@ -60,24 +60,32 @@ class ListedImages(ImageSet):
 
 @dataclass(kw_only=True, eq=False)
 class ImageFolder(ListedImages):
-    """`root/<class>/**/<image>`. Classes are numbered in the order of their names."""
+    """Images in `root/<class>/**/<image>`. It also takes the arguments of `ImageSet`.
+
+    Args:
+        root: A folder with one subfolder per class. Classes are numbered in the order of their names.
+    """
 
     root: Path
 
     def __post_init__(self) -> None:
         root = existing_folder(self.root)
-        self.use_listing(root, remembered(("folder", root.resolve()), lambda: _scan(root)))
+        self.use_listing(root, cached_listing(("folder", root.resolve()), lambda: _scan(root)))
 
 
 @dataclass(kw_only=True, eq=False)
 class UnlabelledImages(ListedImages):
-    """Every image below `root`, all of one class."""
+    """Images without labels. It also takes the arguments of `ImageSet`.
+
+    Args:
+        root: A folder. Every image below it is used.
+    """
 
     root: Path
 
     def __post_init__(self) -> None:
         root = existing_folder(self.root)
-        self.use_listing(root, remembered(("images", root.resolve()), lambda: _scan_unlabelled(root)))
+        self.use_listing(root, cached_listing(("images", root.resolve()), lambda: _scan_unlabelled(root)))
 
 
 def _scan_unlabelled(root: Path) -> tuple[Listing, list[str]]:

@@ -1,7 +1,7 @@
 """Decoding a share of the JPEG files on the GPU, beside the workers.
 
-A worker reads such a file, checks it and draws its crop. A thread of the main process then decodes and crops it on a
-stream of its own. Only the most common kind of JPEG goes this way; any other file is read as it is without a GPU.
+A worker reads such a file, checks it and rng its crop. A thread of the main process then decodes and crops it on a
+stream of its own. Only the most common kind of JPEG goes this way. The workers decode all other files.
 """
 
 import io
@@ -26,10 +26,10 @@ from dstrain.data.images.augment import View, ViewBatch
 from dstrain.data.images.base import ImageSet
 from dstrain.data.images.batch_crop import Crops
 from dstrain.data.images.folder import ListedImages
-from dstrain.data.images.views import BuiltIn, with_pixels
-from dstrain.data.reading import Job, Reader, read_job
+from dstrain.data.images.views import BuiltInImages, with_pixels
+from dstrain.data.reading import BatchRequest, Reader, read_request
 from dstrain.data.sampler import SampleRng
-from dstrain.data.source import Derived, Source
+from dstrain.data.source import Source, SourceWrapper
 from dstrain.data.transfer import HostBatch, upload
 from dstrain.data.workers import in_order
 
@@ -49,11 +49,11 @@ class Jpeg(NamedTuple):
 
 
 def plain_jpeg(images: ImageSet, index: int) -> Jpeg | None:
-    """The sample's file, if it is a whole, upright, baseline YCbCr JPEG. Decoders treat other kinds differently."""
+    """Returns the sample's file if it is a complete, upright, baseline YCbCr JPEG. Decoders disagree on other kinds."""
     if not (isinstance(images, ListedImages) and _decodes_as_built_in(type(images))):
         return None
     path, offset, length = images.place(index)
-    with suppress(Exception), open(path, "rb") as file:  # the ordinary way will name the fault
+    with suppress(Exception), open(path, "rb") as file:  # the worker's own decoding will report the error
         length = os.fstat(file.fileno()).st_size if length is None else length
         if length > MAX_JPEG_BYTES:
             return None
@@ -74,18 +74,18 @@ def plain_jpeg(images: ImageSet, index: int) -> Jpeg | None:
 
 
 def _decodes_as_built_in(kind: type[ListedImages]) -> bool:
-    """A user's subclass may change the pixels as it reads them."""
+    """Whether the class keeps the built-in decoding. A user's subclass may change the pixels as it reads them."""
     return kind.decode is ListedImages.decode and kind.with_alpha is ListedImages.with_alpha
 
 
 def decodes_on(images: ImageSet, device: torch.device) -> bool:
-    """A trial with a few of the files. It fails where torchcodec was built without nvJPEG."""
+    """Tests on a few files whether `device` can decode them. It cannot if torchcodec was built without nvJPEG."""
     jpegs = [jpeg for index in images.probes() if (jpeg := plain_jpeg(images, index))]
     return any(_decode([jpeg.data], [jpeg.shape], device) is not None for jpeg in jpegs)
 
 
 def _decode(files: Iterable[Tensor | bytes], shapes: list[crop.Size], device: torch.device) -> Tensor | None:
-    """The images end to end, or None if the decoder refuses one."""
+    """Returns the decoded images in one flat tensor, or None if the decoder refuses one."""
     try:
         images = decode_jpeg(list(files), device=device)
     except RuntimeError as error:
@@ -109,7 +109,7 @@ class _Group(NamedTuple):
 
 @dataclass(frozen=True)
 class _Pixels:
-    """A batch's pixels: those that the worker made, and the files for the others."""
+    """A batch's images: those that the worker has decoded, and the JPEG data of the others."""
 
     shape: tuple[int, ...]
     rows: Tensor
@@ -126,25 +126,25 @@ class _Sample(NamedTuple):
     size: crop.Size
 
 
-class _PartlyDecoded(Derived):
-    """What the workers read. Whether a file is left to the GPU follows from its number alone."""
+class _PartlyDecoded(SourceWrapper):
+    """The source that the workers read. It leaves some files encoded, chosen by their index alone."""
 
-    def __init__(self, built_in: BuiltIn, share: float, refused: frozenset[int] = frozenset()) -> None:
+    def __init__(self, built_in: BuiltInImages, share: float, refused: frozenset[int] = frozenset()) -> None:
         super().__init__(built_in.source)
         self._built_in, self._images, self._share, self._refused = built_in, built_in.images, share, refused
 
-    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> _Sample:
+    def sample(self, index: int, rng: SampleRng, side: int | None = None) -> _Sample:
         images, size, cuts, views = self._images, self._images.size_at(side), [], []
         chosen = SampleRng("decoder", index).chance(self._share) and index not in self._refused
         if jpeg := plain_jpeg(images, index) if chosen else None:
             for _ in range(self._built_in.views):
-                cut, steps, erasure = images.draw_view(jpeg.shape, size, draws)
+                cut, transforms, erasure = images.draw_view(jpeg.shape, size, rng)
                 cuts.append(cut)
-                views.append(View(np.zeros(0, np.uint8), steps, erasure))
+                views.append(View(np.zeros(0, np.uint8), transforms, erasure))
         else:
             pixels = images.pixels(index)
-            views = [images.view(pixels, draws, side) for _ in range(self._built_in.views)]
-        return _Sample(index, jpeg, cuts, views, draws.below(2**63), size)
+            views = [images.view(pixels, rng, side) for _ in range(self._built_in.views)]
+        return _Sample(index, jpeg, cuts, views, rng.below(2**63), size)
 
     def stack(self, samples: list[_Sample]) -> Any:
         views = [sample.views[number] for number in range(self._built_in.views) for sample in samples]
@@ -174,16 +174,16 @@ class _PartlyDecoded(Derived):
         )
 
 
-class _RefusedError(Exception):
-    """Its one argument is the samples that the device's decoder does not take."""
+class _UndecodableError(Exception):
+    """Raised with the set of samples that the device's decoder refuses."""
 
 
 class GpuJpegReader(Reader):
-    """`share` is the part of the files that the device decodes."""
+    """A reader that decodes the fraction `share` of the JPEG files on the device."""
 
     def __init__(
         self,
-        built_in: BuiltIn,
+        built_in: BuiltInImages,
         share: float,
         source: Source,
         seed: int,
@@ -195,10 +195,10 @@ class GpuJpegReader(Reader):
         self.source, self._built_in, self._share, self._seed = source, built_in, share, seed
         self._thread = ThreadPoolExecutor(1, "dstrain-jpeg", self._start_thread)
 
-    def map(self, jobs: Iterable[Job], spare: int = 2) -> Iterator[tuple[HostBatch, HostBatch | None]]:
-        jobs, again = tee(jobs)
-        read = zip(again, super().map(jobs, spare), strict=True)
-        submitted = (self._thread.submit(self._decoded, job, host) for job, (host, _) in read)
+    def map(self, requests: Iterable[BatchRequest], spare: int = 2) -> Iterator[tuple[HostBatch, HostBatch | None]]:
+        requests, again = tee(requests)
+        read = zip(again, super().map(requests, spare), strict=True)
+        submitted = (self._thread.submit(self._decoded, request, host) for request, (host, _) in read)
         return in_order(submitted, BATCHES_AHEAD)
 
     def close(self) -> None:
@@ -206,19 +206,19 @@ class GpuJpegReader(Reader):
         super().close()
 
     def _start_thread(self) -> None:
-        """The decoder waits for the current stream, which must therefore not be the one that trains."""
+        """Gives the thread its own stream, since the decoder waits for the current stream."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.cuda.set_stream(torch.cuda.Stream(self.device, priority=-1))
 
-    def _decoded(self, job: Job, host: HostBatch) -> HostBatch:
+    def _decoded(self, request: BatchRequest, host: HostBatch) -> HostBatch:
         refused: frozenset[int] = frozenset()
         while True:
             try:
                 return replace(host, batch=with_pixels(host.batch, self._pixels))
-            except _RefusedError as error:
+            except _UndecodableError as error:
                 refused |= error.args[0]
-                host = read_job(_PartlyDecoded(self._built_in, self._share, refused), self._seed, job)
+                host = read_request(_PartlyDecoded(self._built_in, self._share, refused), self._seed, request)
 
     def _pixels(self, pixels: _Pixels) -> Tensor:
         batch = torch.empty(pixels.shape, dtype=torch.uint8, device=self.device)
@@ -228,7 +228,7 @@ class GpuJpegReader(Reader):
             if (flat := _decode(files, group.shapes, self.device)) is None:
                 singly = zip(group.samples, files, group.shapes, strict=True)
                 refused = {sample for sample, file, shape in singly if _decode([file], [shape], self.device) is None}
-                raise _RefusedError(refused or set(group.samples))
+                raise _UndecodableError(refused or set(group.samples))
             rows, crops = upload((group.rows, group.crops), self.device)
             batch[rows] = crops.cut(flat)
         if self.device.type == "cuda":

@@ -1,4 +1,4 @@
-"""Two more operations in the manner of `pixel_ops`: uint8 batches (n, c, h, w), with a strength for each image."""
+"""Hue shift and Gaussian blur. Like `pixel_ops`, they take uint8 batches (n, c, h, w) and a strength per image."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ def hue(images: Tensor, turns: Tensor, fill: Tensor) -> Tensor:
     red, green, blue = planes.split(1, dim=1)
     top, bottom = red.maximum(green).clamp_(min=blue), red.minimum(green).clamp_(max=blue)
     chroma = top - bottom
-    # The way from red round the hexagon of this chroma, in turns.
+    # The hue: the distance from red around the colour hexagon, in turns.
     way = (chroma - red).add_(green).add_(blue).sub_(bottom).copysign_(green - blue)
     way.div_((chroma * 6).clamp_(min=1)).add_(turns)
     torch.sub(way, torch.arange(3, device=images.device).view(3, 1, 1) / 3, out=planes)
@@ -39,7 +39,7 @@ def blur(images: Tensor, sigma: Tensor, fill: Tensor) -> Tensor:
 
 
 def _filtered(pixels: Tensor, weights: Tensor, dim: int) -> Tensor:
-    """The sums fit 16 bits without a sign, so int16 may wrap round."""
+    """Convolves along `dim`. The sums fit 16 unsigned bits, so int16 may wrap around harmlessly."""
     radius, length = len(weights) - 1, pixels.shape[dim]
     shape = [side + 2 * radius * (axis == dim) for axis, side in enumerate(pixels.shape)]
     layout = torch.contiguous_format if pixels.is_contiguous() else torch.channels_last

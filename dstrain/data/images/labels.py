@@ -12,14 +12,14 @@ NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]\d+)?")
 
 
 def class_name(text: str) -> str:
-    """macOS spells accents with other code points than Linux and Windows do."""
+    """Normalises a name, since macOS encodes accents differently from Linux and Windows."""
     return unicodedata.normalize("NFC", text)
 
 
 def number_labels(texts: Sequence[str], place: Callable[[int], str]) -> tuple[list[int], list[str]]:
-    """Labels and class names. Numbers are their own labels; names are numbered in sorted order.
+    """Returns the labels and the class names. Numbers are used as they are, and names are numbered in sorted order.
 
-    `place(index)` says where a text stands, for messages.
+    `place(index)` tells where a text was read, for error messages.
     """
 
     def refusal(text: str, cause: str) -> UserError:

@@ -11,7 +11,7 @@ from pathlib import Path
 from dstrain.data.images.decode import IMAGE_SUFFIXES
 from dstrain.data.images.folder import ListedImages, existing_folder
 from dstrain.data.images.labels import number_labels
-from dstrain.data.listing import Listing, remembered
+from dstrain.data.listing import Listing, cached_listing
 from dstrain.errors import UserError
 
 MAX_LINE_CHARACTERS = 8192
@@ -29,7 +29,12 @@ LABEL = re.compile(r'(?:"((?:[^"]|"")*+)"|(?![-\d.]+\s[-\d.\s]+$)([^"\t,;|][^\t,
 
 @dataclass(kw_only=True, eq=False)
 class ImageList(ListedImages):
-    """Paths are relative to `root`, by default the folder of `file`. A label is a class's number or name."""
+    """Images that a text file lists. It also takes the arguments of `ImageSet`.
+
+    Args:
+        file: A UTF-8 file with a path and a label on each line. A label is a class's number or name.
+        root: The folder that the paths are relative to. By default the folder of `file`.
+    """
 
     file: Path
     root: Path | None = None
@@ -38,7 +43,7 @@ class ImageList(ListedImages):
         self.file = file = Path(self.file).expanduser().absolute()
         if not file.is_file():
             raise UserError(f"The list file {file} {'is a folder' if file.is_dir() else 'does not exist'}.")
-        listing = remembered(("list", file.resolve()), lambda: (_parse(file), [str(file.resolve())]))
+        listing = cached_listing(("list", file.resolve()), lambda: (_parse(file), [str(file.resolve())]))
         self.use_listing(existing_folder(self.root or file.parent), listing)
         if not any(os.path.isfile(self.name(index)) for index in range(0, len(self), len(self) // FILES_CHECKED + 1)):
             raise UserError(
@@ -93,7 +98,7 @@ def _label(text: str) -> str:
 
 
 def _splitter_for(header: str) -> Callable[[str], tuple[str, str]] | None:
-    """Picks the columns that `header` names, unless they are just a path and then a label."""
+    """Returns a parser for the columns that `header` names, or None if it names none or just a path and a label."""
     separator = max("\t;,|", key=header.count)
     names = [re.sub("[^a-z]", "", name.lower()) for name in header.split(separator)]
     path, label = (next((names.index(n) for n in known if n in names), None) for known in (PATH_COLUMNS, LABEL_COLUMNS))
@@ -119,7 +124,7 @@ def _lines(file: Path) -> list[str]:
         raise UserError(f"{file} cannot be read: {error.strerror}.") from error
     if "\0" in text:
         raise UserError(f"{file} is not UTF-8 text: it holds zero bytes. Save the file as UTF-8.")
-    lines = [line.strip(" \ufeff") for line in text.split("\n")]  # files that were joined keep their marks
+    lines = [line.strip(" \ufeff") for line in text.split("\n")]  # concatenated files keep their byte order marks
     if len(longest := max(lines, key=len)) > MAX_LINE_CHARACTERS:
         raise UserError(f"{file}:{lines.index(longest) + 1}: the line has over {MAX_LINE_CHARACTERS} characters.")
     return lines

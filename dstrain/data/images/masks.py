@@ -31,16 +31,22 @@ StrokeWidth = Annotated[Positive, Field(ge=1, le=NOMINAL_SIDE)]
 
 
 class Masks(Section):
+    """How the holes of an inpainting task are made."""
+
     cover: Bounds[Cover] = (0.2, 0.6)
     """Strokes are added until they cover a share of the image that is drawn from this range."""
     strokes: Literal["holes", "known"] = "holes"
+    """Whether the strokes are the holes or the known part."""
     stroke_width: Bounds[StrokeWidth] = (10, 30)
+    """The range of a stroke's width, in pixels of a 256×256 image."""
     files: Path | None = None
     """A folder of masks to use instead of strokes."""
     file_probability: Fraction = 1.0
+    """The chance that a mask is taken from `files` and not drawn."""
     file_range: Bounds[Natural] | None = None
     """The first of the sorted files to use, and the one after the last."""
     hole: Colour = "white"
+    """The colour of the holes in mask files."""
     blank_probability: Fraction = 0.0
     """The chance that the whole image is a hole."""
     snap_probability: Fraction = 0.0
@@ -55,30 +61,30 @@ class Masks(Section):
             raise UserError(f"{self.files} has {len(files)} masks, so file_range [{first}, {end}] does not fit.")
         return files[first:end]
 
-    def draw(self, files: Sequence[Path], size: crop.Size, patch: int, draws: SampleRng) -> np.ndarray:
-        if draws.chance(self.blank_probability):
+    def draw(self, files: Sequence[Path], size: crop.Size, patch: int, rng: SampleRng) -> np.ndarray:
+        if rng.chance(self.blank_probability):
             return np.ones(size, bool)
-        if files and draws.chance(self.file_probability):
-            holes = resize_mask(read_mask(files[draws.below(len(files))], self.hole), size)
+        if files and rng.chance(self.file_probability):
+            holes = resize_mask(read_mask(files[rng.below(len(files))], self.hole), size)
         else:
-            holes = strokes(size, draws.uniform(*self.cover), self.stroke_width, draws) == (self.strokes == "holes")
-        if draws.chance(self.snap_probability):
+            holes = strokes(size, rng.uniform(*self.cover), self.stroke_width, rng) == (self.strokes == "holes")
+        if rng.chance(self.snap_probability):
             shares = reduce(holes.astype(np.float32), "(h p) (w q) -> h w", "mean", p=patch, q=patch)
             holes = repeat(shares >= 0.5, "h w -> (h p) (w q)", p=patch, q=patch)
         return holes
 
 
-def strokes(size: crop.Size, cover: float, widths: tuple[float, float], draws: SampleRng) -> np.ndarray:
-    """True under random zigzag lines that cover at least that share of the image."""
+def strokes(size: crop.Size, cover: float, widths: tuple[float, float], rng: SampleRng) -> np.ndarray:
+    """Returns a mask of random zigzag lines that cover at least the share `cover` of the image."""
     height, width = size
     scale, canvas = math.sqrt(height * width) / NOMINAL_SIDE, Image.new("1", (width, height))
     pen, segments_left = ImageDraw.Draw(canvas), 0
     while canvas.histogram()[0] > (1 - cover) * height * width:
         if not segments_left:
-            x, y = draws.below(width), draws.below(height)
-            segments_left = SEGMENTS[0] + draws.below(SEGMENTS[1] - SEGMENTS[0] + 1)
-        angle, length = draws.uniform(0, math.tau), draws.uniform(0, LONGEST_SEGMENT * scale)
-        thickness, start = max(round(draws.uniform(*widths) * scale), 1), (x, y)
+            x, y = rng.below(width), rng.below(height)
+            segments_left = SEGMENTS[0] + rng.below(SEGMENTS[1] - SEGMENTS[0] + 1)
+        angle, length = rng.uniform(0, math.tau), rng.uniform(0, LONGEST_SEGMENT * scale)
+        thickness, start = max(round(rng.uniform(*widths) * scale), 1), (x, y)
         x = min(max(round(x + length * math.cos(angle)), 0), width - 1)
         y = min(max(round(y + length * math.sin(angle)), 0), height - 1)
         pen.line([start, (x, y)], 1, thickness)
@@ -91,7 +97,7 @@ def strokes(size: crop.Size, cover: float, widths: tuple[float, float], draws: S
 
 
 def read_mask(file: Path, hole: Colour) -> np.ndarray:
-    """Transparent parts have the opposite colour of what is drawn on them."""
+    """Reads a mask file. Transparent parts count as the opposite colour of the opaque ones."""
     try:
         image = read_with_alpha(str(file))
     except Exception as error:
@@ -106,7 +112,7 @@ def read_mask(file: Path, hole: Colour) -> np.ndarray:
 
 
 def _is_white(levels: np.ndarray) -> np.ndarray:
-    """Above the middle. In a file of small numbers on black, such as 0 and 1, the largest stands for white."""
+    """Thresholds grey levels at the middle. In a dim file, such as one of 0 and 1, the largest level is white."""
     is_dim = levels.max() <= 1 or (levels.max() < 128 and levels.min() == 0)
     return levels > (levels.max() // 2 if is_dim else 127)
 

@@ -1,4 +1,4 @@
-"""Writing a pack, whole or not at all."""
+"""Writes a pack atomically."""
 
 import fcntl
 import os
@@ -35,9 +35,10 @@ def pack(
     workers: int | Literal["auto"] = "auto",
     progress: Callable[[int, int], None] | None = None,
 ) -> list[str]:
-    """Write `dataset` to the folder `out`, and return a "name: cause" for each image that could not be read.
+    """Writes `dataset` to the folder `out`, and returns "name: cause" for each image that could not be read.
 
-    Images whose longer side exceeds `max_side` are shrunk to it. `progress` is told the images done and the total.
+    Images whose longer side exceeds `max_side` are shrunk to it. `progress` is called with the images done and the
+    total.
     """
     if not isinstance(dataset, ImageSet) or isinstance(dataset, Packed):
         raise UserError(f"Only built-in image sets other than packs can be packed, not {type(dataset).__name__}.")
@@ -80,7 +81,7 @@ def pack(
 
 
 def _decode(dataset: ImageSet, max_side: int | None, indices: range) -> list[torch.Tensor | str]:
-    """Each image, or the cause of its being unreadable."""
+    """Returns each decoded image, or the reason why it is unreadable."""
     results: list[torch.Tensor | str] = []
     for index in indices:
         try:
@@ -137,7 +138,7 @@ def _check_replaceable(out: Path) -> None:
 
 @contextmanager
 def _draft_of(out: Path) -> Iterator[Path]:
-    """An empty folder that takes the place of `out` once it is whole and on disk."""
+    """Yields an empty folder, which replaces `out` once it is complete and synced to disk."""
     staging = out.with_name(f".{out.name}.packing")
     staging.mkdir(parents=True, exist_ok=True)
     with (staging / "lock").open("w") as lock:

@@ -30,7 +30,7 @@ _OPAQUE = (".jpg", ".jpeg")
 
 
 class Origin(BaseModel):
-    """Where the images came from, and a hash of their state then."""
+    """The source of a pack's images, and a hash of its state when it was packed."""
 
     target: Literal["image_folder", "image_list", "webdataset"]
     params: dict[Literal["root", "file"], Path]
@@ -54,12 +54,17 @@ class Manifest(Format):
     origin: Origin | None
     contents: str | None = None
     transparency: bool = False
-    """Whether transparent images were laid on a ground. Earlier packs dropped the alpha channel."""
+    """Whether transparent images were composited onto a background. Earlier packs dropped the alpha channel."""
 
 
 @dataclass(kw_only=True, eq=False)
 class Packed(ImageSet):
-    """A folder that `dstrain pack` wrote. With `check_source`, it is refused if its source is there and has changed."""
+    """A pack of decoded images. It also takes the arguments of `ImageSet`.
+
+    Args:
+        root: A folder that `dstrain pack` wrote.
+        check_source: Whether to refuse the pack if its source has changed, or if it has lost its transparency.
+    """
 
     root: Path
     check_source: bool = True
@@ -106,7 +111,7 @@ class Packed(ImageSet):
         return super().fingerprint() | {key: value for key, value in own.items() if value}
 
     def _lost_transparency(self, source: ListedImages | None) -> str | None:
-        """The sign of it in a sample of the images, if there is one."""
+        """Checks a sample of the images for lost transparency, and describes the evidence if it finds any."""
         count = len(self._listing.labels)
         picks = [
             index
@@ -165,7 +170,7 @@ def origin_of(dataset: ImageSet) -> Origin | None:
 
 
 def _has_changed(source: ListedImages, stamp: str, contents: str | None) -> bool:
-    """The stamp leaves out files of a large set, whereas `contents` has the size of each."""
+    """Compares a source with its stored hashes. The stamp skips files of a large set, so `contents` is checked too."""
     return _stamp(source) != stamp or (len(source) > FILES_STAMPED and bool(contents) and contents != source.contents)
 
 

@@ -29,13 +29,13 @@ def _to_uint8(values: Tensor) -> Tensor:
 
 
 def _blend(images: Tensor, other: Tensor, factor: Tensor) -> Tensor:
-    """`other` at factor 0, `images` at factor 1. Float images are overwritten."""
+    """Interpolates from `other` at factor 0 to `images` at factor 1. Float images are overwritten."""
     rest = other * (1 - factor)
     return _to_uint8(images.float().mul_(factor).add_(rest))
 
 
 def _along_rows(per_channel: Tensor, width: int) -> Tensor:
-    """(n, c, 1, 1) repeated to a channels_last row. The CPU does not vectorise a broadcast over three channels."""
+    """Repeats (n, c, 1, 1) to a channels_last row, since the CPU does not vectorise a broadcast over three channels."""
     return per_channel.expand(-1, -1, 1, width).contiguous(memory_format=torch.channels_last)
 
 
@@ -141,7 +141,7 @@ def rotate(images: Tensor, degrees: Tensor, fill: Tensor) -> Tensor:
 
 
 def _shifted_rows(images: Tensor, shifts: Tensor, length: int, fill: Tensor) -> Tensor:
-    """`length` pixels of each row, starting `shifts` (n, h) whole pixels to the right. Far cheaper than a warp."""
+    """Takes `length` pixels of each row, starting `shifts` (n, h) whole pixels to the right. Cheaper than a warp."""
     count, channels, height, width = images.shape
     # All rows on one line, with enough fill colour between them for any window.
     pitch = length + width
@@ -154,7 +154,7 @@ def _shifted_rows(images: Tensor, shifts: Tensor, length: int, fill: Tensor) -> 
 
 
 def _blank(fill: Tensor, size: tuple[int, int]) -> Tensor:
-    """(h, w, c) of fill colour."""
+    """Returns an image of shape (h, w, c) in the fill colour."""
     return _along_rows(fill[None].to(torch.uint8), size[1])[0].permute(1, 2, 0).expand(*size, -1).clone()
 
 

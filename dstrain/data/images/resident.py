@@ -1,4 +1,4 @@
-"""A decoded image set that is kept on the device, and the reader that cuts batches out of it with no workers."""
+"""Keeps a decoded image set on the device, and crops batches from it without workers."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -12,11 +12,11 @@ import torch
 
 from dstrain.data.images.base import ImageSet
 from dstrain.data.images.batch_crop import Crops
-from dstrain.data.images.batch_draws import BatchDraws, draw_views
-from dstrain.data.images.views import BuiltIn, with_pixels
-from dstrain.data.reading import Job, Reader, cause_of, read_job
+from dstrain.data.images.batch_draws import BatchRng, draw_views
+from dstrain.data.images.views import BuiltInImages, with_pixels
+from dstrain.data.reading import BatchRequest, Reader, cause_of, read_request
 from dstrain.data.sampler import SampleRng
-from dstrain.data.source import Derived, Source
+from dstrain.data.source import Source, SourceWrapper
 from dstrain.data.transfer import HostBatch
 from dstrain.data.workers import WorkerPool
 from dstrain.errors import UserError
@@ -27,7 +27,7 @@ SIZE_MARGIN = 1.3
 
 
 def resident_bytes(images: ImageSet) -> int:
-    """The room that is set aside for a set on the device."""
+    """Returns the device memory that is reserved for a set."""
     return math.ceil(images.decoded_bytes * (1 if images.native else SIZE_MARGIN))
 
 
@@ -42,7 +42,7 @@ class ResidentImages:
 
     @classmethod
     def load(cls, images: ImageSet, device: torch.device, workers: int) -> Self | None:
-        """Decodes the whole set. Returns None if it outgrows its room, or its images differ in their channels."""
+        """Decodes the whole set. Returns None if it exceeds the reserved memory, or if channel counts differ."""
         if not (capacity := resident_bytes(images)):
             return None
         self, used = cls(len(images), capacity, device), 0
@@ -68,37 +68,37 @@ def _decode(images: ImageSet, indices: range) -> tuple[torch.Tensor, np.ndarray,
             image = images.decode(index)
             planes.append(image.transpose(2, 0, 1).ravel())
             shapes[row] = image.shape
-        except Exception as error:  # reported whenever its turn comes
+        except Exception as error:  # reported each time that the sample is drawn
             unreadable[index] = cause_of(error)
     return torch.from_numpy(np.concatenate(planes)), shapes, unreadable
 
 
-class _Picks(Derived):
-    """Reads nothing. Through it `read_batch` tells which samples stand in for unreadable ones."""
+class _IndicesOnly(SourceWrapper):
+    """A source whose samples are their indices. Through it, `read_batch` picks replacements for unreadable samples."""
 
     def __init__(self, base: Source, unreadable: dict[int, str]) -> None:
         super().__init__(base)
         self._unreadable = unreadable
 
-    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> tuple[int, SampleRng]:
+    def sample(self, index: int, rng: SampleRng, side: int | None = None) -> tuple[int, SampleRng]:
         if index in self._unreadable:
             raise UserError(self._unreadable[index])
-        return index, draws
+        return index, rng
 
-    def stack(self, samples: list[tuple[int, SampleRng]]) -> tuple[np.ndarray, BatchDraws]:
-        indices, draws = zip(*samples, strict=True)
-        return np.array(indices), BatchDraws.of(draws)
+    def stack(self, samples: list[tuple[int, SampleRng]]) -> tuple[np.ndarray, BatchRng]:
+        indices, rng = zip(*samples, strict=True)
+        return np.array(indices), BatchRng.of(rng)
 
 
 class ResidentReader(Reader):
-    """The host only draws the crops and augmentations. The batches are those that workers would give."""
+    """Crops batches on the device, with the same result as workers. The host only draws the random parameters."""
 
-    def __init__(self, built_in: BuiltIn, resident: ResidentImages, source: Source, seed: int, *_: Any) -> None:
+    def __init__(self, built_in: BuiltInImages, resident: ResidentImages, source: Source, seed: int, *_: Any) -> None:
         self.source, self.device = source, resident.flat.device
         self._built_in, self._resident, self._seed = built_in, resident, seed
 
-    def map(self, jobs: Iterable[Job], spare: int = 2) -> Iterator[tuple[HostBatch, HostBatch | None]]:
-        return ((self._read(job), None) for job in jobs)
+    def map(self, requests: Iterable[BatchRequest], spare: int = 2) -> Iterator[tuple[HostBatch, HostBatch | None]]:
+        return ((self._read(request), None) for request in requests)
 
     def finish(self, batch: Any) -> Any:
         return super().finish(with_pixels(batch, lambda crops: crops.cut(self._resident.flat)))
@@ -106,14 +106,14 @@ class ResidentReader(Reader):
     def close(self) -> None:
         pass
 
-    def _read(self, job: Job) -> HostBatch:
+    def _read(self, request: BatchRequest) -> HostBatch:
         resident, images, count = self._resident, self._built_in.images, self._built_in.views
-        if job.indices and resident.unreadable.keys().isdisjoint(job.indices):
-            host = HostBatch((np.array(job.indices), BatchDraws.at(self._seed, job.epoch, job.positions)), [])
+        if request.indices and resident.unreadable.keys().isdisjoint(request.indices):
+            host = HostBatch((np.array(request.indices), BatchRng.at(self._seed, request.epoch, request.positions)), [])
         else:
-            host = read_job(_Picks(self.source, resident.unreadable), self._seed, job)
-        (indices, draws), size = host.batch, images.size_at(job.side)
-        cuts, views = draw_views(images, resident.shapes[indices], size, draws, count)
+            host = read_request(_IndicesOnly(self.source, resident.unreadable), self._seed, request)
+        (indices, rng), size = host.batch, images.size_at(request.side)
+        cuts, views = draw_views(images, resident.shapes[indices], size, rng, count)
         each, interpolation = np.tile(indices, count), images.preprocessing.interpolation
         crops = Crops.of(resident.starts[each], resident.shapes[each], cuts, resident.channels, size, interpolation)
-        return replace(host, batch=self._built_in.batch(replace(views, pixels=crops), indices, draws.seeds().tolist()))
+        return replace(host, batch=self._built_in.batch(replace(views, pixels=crops), indices, rng.seeds().tolist()))

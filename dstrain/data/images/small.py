@@ -26,6 +26,8 @@ MAX_IDX_BYTES = 2**31
 
 @dataclass(kw_only=True, eq=False)
 class GreyArrays(ImageSet):
+    """Base class of grey images of one size that are held in one array."""
+
     in_memory = True
 
     def hold(self, images: np.ndarray, labels: np.ndarray, classes: tuple[str, ...], mean: float, std: float) -> None:
@@ -41,7 +43,11 @@ class GreyArrays(ImageSet):
 
 @dataclass(kw_only=True, eq=False)
 class Digits(GreyArrays):
-    """1,797 handwritten digits of 8×8 pixels. Every fifth is held out as `val`."""
+    """scikit-learn's 1,797 handwritten digits of 8×8 pixels. It also takes the arguments of `ImageSet`.
+
+    Args:
+        split: "val" is every fifth image, and "train" is the rest.
+    """
 
     split: Literal["train", "val"] = "train"
 
@@ -59,12 +65,14 @@ class Digits(GreyArrays):
 
 @dataclass(kw_only=True, eq=False)
 class FashionMnist(GreyArrays):
-    """Fashion-MNIST's IDX files, compressed or not. `val` and `test` both mean the 10,000 test images."""
+    """Fashion-MNIST. It also takes the arguments of `ImageSet`."""
 
     root: Path = FASHION_ROOT
+    """The folder of the IDX files, which may be compressed."""
     split: Literal["train", "val", "test"] = "train"
+    """"val" and "test" both mean the 10,000 test images."""
     count: PositiveInt | None = None
-    """Only the first so many images."""
+    """Keeps only this many images, from the start."""
 
     def __post_init__(self) -> None:
         prefix = "train" if self.split == "train" else "t10k"

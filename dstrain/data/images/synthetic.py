@@ -17,7 +17,14 @@ NOISE_SIDE = 16
 
 @dataclass(kw_only=True, eq=False)
 class SyntheticImages(ImageSet):
-    """Each class is a coarse pattern of colours, and each image adds finer noise. The splits share the patterns."""
+    """Random images: a coarse colour pattern per class, plus finer noise. It also takes the arguments of `ImageSet`.
+
+    Args:
+        count: The number of images.
+        num_classes: The number of classes.
+        split: "train" and "val" share the patterns, and differ in their noise.
+        seed: Another seed gives other patterns and noise.
+    """
 
     count: PositiveInt = 1024
     num_classes: PositiveInt = 10
@@ -45,8 +52,7 @@ class SyntheticImages(ImageSet):
 
 @dataclass(kw_only=True, eq=False)
 class AbsentPhotos(ImageSet):
-    """Grey stand-ins for photographs that lie on another machine, by which a run's memory is planned. They are as
-    many as ImageNet's."""
+    """As many grey placeholder images as ImageNet has, for planning a run whose data is on another machine."""
 
     def __post_init__(self) -> None:
         self.set_up(np.zeros(1_281_167, np.int32), [])

@@ -15,7 +15,7 @@ from dstrain.data.contents import Place
 from dstrain.data.images.decode import IMAGE_SUFFIXES
 from dstrain.data.images.folder import ListedImages
 from dstrain.data.images.labels import number_labels
-from dstrain.data.listing import Listing, is_stray, remembered
+from dstrain.data.listing import Listing, cached_listing, is_stray
 from dstrain.errors import UserError
 
 MAX_LABEL_BYTES = 2**20
@@ -24,9 +24,12 @@ NUMBER_RANGE = re.compile(r"(.*?)\{(\d+)\.\.(\d+)\}(.*)")
 
 @dataclass(kw_only=True, eq=False)
 class WebDataset(ListedImages):
-    """`root` is a folder of .tar files, one such file, or a pattern such as `train-*.tar` or `train-{000..146}.tar`.
+    """Images in uncompressed tar shards. It also takes the arguments of `ImageSet`.
 
     An image `KEY.jpg` has its label in `KEY.cls`, or else as "label" in `KEY.json`.
+
+    Args:
+        root: A folder of .tar files, one such file, or a pattern such as `train-*.tar` or `train-{000..146}.tar`.
     """
 
     root: Path
@@ -35,7 +38,7 @@ class WebDataset(ListedImages):
         self.root = Path(self.root).expanduser().absolute()
         self._shards = shards = _find_shards(self.root)
         folder = Path(os.path.commonpath([os.path.dirname(shard) for shard in shards]))
-        self.use_listing(folder, remembered(("tar", *shards), lambda: (_index(shards, folder), shards)))
+        self.use_listing(folder, cached_listing(("tar", *shards), lambda: (_index(shards, folder), shards)))
 
     def place(self, index: int) -> Place:
         shard, offset, length = self.listing.places[index].tolist()

@@ -1,4 +1,4 @@
-"""Several augmented views of each image, with the image's number, for learning without labels."""
+"""Several augmented views of each image, with the image's index, for self-supervised learning."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from dstrain.data.images.augment import ViewBatch
 from dstrain.data.images.base import ImageSet
 from dstrain.data.reading import read_batch, source_of
 from dstrain.data.sampler import SampleRng
-from dstrain.data.source import Derived, Source
+from dstrain.data.source import Source, SourceWrapper
 from dstrain.errors import UserError
 
 UNLABELLED = -1
@@ -25,11 +25,11 @@ class ViewsBatch(NamedTuple):
     labels: Tensor
     indices: Tensor
     seeds: list[int]
-    """One for each sample, which follows from its position like its augmentation."""
+    """A seed per sample. Like the augmentation, it depends only on the run's seed, the epoch and the position."""
 
 
-class Views(Derived):
-    """A built-in image is decoded once for all its views. A user's data set is asked once for each."""
+class Views(SourceWrapper):
+    """Gives `count` views of each image. A built-in image is decoded once; a user's data set is read per view."""
 
     def __init__(self, dataset: Any, count: int = 1) -> None:
         super().__init__(source_of(dataset))
@@ -37,19 +37,19 @@ class Views(Derived):
 
     @classmethod
     def plain(cls, dataset: Any) -> Self:
-        """One view, without the augmentation of a built-in set."""
+        """Returns one view per image, with a built-in set's augmentation turned off."""
         if isinstance(dataset, ImageSet):
             dataset = copy.copy(dataset)
             dataset.augment = None
         return cls(dataset)
 
-    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> tuple[list[Any], int, int]:
+    def sample(self, index: int, rng: SampleRng, side: int | None = None) -> tuple[list[Any], int, int]:
         if isinstance(base := self.base, ImageSet) and type(base).sample is ImageSet.sample:
             pixels, label = base.pixels(index), int(base.labels[index]) if base.classes else UNLABELLED
-            views = [(base.view(pixels, draws, side), label) for _ in range(self.count)]
+            views = [(base.view(pixels, rng, side), label) for _ in range(self.count)]
         else:
-            views = [base.sample(index, draws, side) for _ in range(self.count)]
-        return views, index, draws.below(2**63)
+            views = [base.sample(index, rng, side) for _ in range(self.count)]
+        return views, index, rng.below(2**63)
 
     def stack(self, samples: list[tuple[list[Any], int, int]]) -> tuple[Any, Tensor, list[int]]:
         views, indices, seeds = zip(*samples, strict=True)
@@ -67,15 +67,15 @@ class Views(Derived):
         return ViewsBatch(images, labels.flatten()[: len(indices)].long(), indices, seeds)
 
     def example(self) -> ViewsBatch:
-        """A batch of one readable sample."""
+        """Returns a batch of one readable sample."""
         if not len(self):
             raise UserError("the data set is empty.")
         return self.finish(read_batch(self, [(0, SampleRng("example"))], replace=True, side=None).batch)
 
 
 @dataclass(frozen=True)
-class BuiltIn:
-    """A source that is a built-in image set, or `Views` of one. Only these can be cropped on the device."""
+class BuiltInImages:
+    """A source that is an unmodified built-in image set, or `Views` of one. Only these can be cropped on the device."""
 
     source: Source
     images: ImageSet
@@ -84,12 +84,12 @@ class BuiltIn:
     @classmethod
     def of(cls, dataset: Any) -> Self | None:
         images, views = (dataset.base, dataset.count) if type(dataset) is Views else (dataset, 1)
-        steps = ("__getitem__", "sample", "pixels", "view", "draw_view", "stack")
-        unchanged = all(getattr(type(images), name, None) is getattr(ImageSet, name) for name in steps)
+        methods = ("__getitem__", "sample", "pixels", "view", "draw_view", "stack")
+        unchanged = all(getattr(type(images), name, None) is getattr(ImageSet, name) for name in methods)
         return cls(dataset, images, views) if unchanged else None
 
     def batch(self, views: ViewBatch, indices: np.ndarray, seeds: list[int]) -> Any:
-        """What the source's `stack` gives."""
+        """Builds the batch that the source's `stack` would return."""
         labels = torch.from_numpy(np.tile(self.images.labels[indices], self.views).astype(np.int64))
         if self.source is self.images:
             return views, labels
@@ -97,14 +97,14 @@ class BuiltIn:
 
 
 def with_pixels(batch: Any, make: Callable[[Any], Tensor]) -> Any:
-    """A batch of `BuiltIn`, with the description of its pixels replaced by what `make` makes of it."""
+    """Returns a batch of `BuiltInImages` whose `pixels` placeholder is replaced by `make(pixels)`."""
     if isinstance(batch, ViewBatch):
         return replace(batch, pixels=make(batch.pixels))
     return with_pixels(batch[0], make), *batch[1:]
 
 
-class Subset(Derived):
-    """Some samples of a source."""
+class Subset(SourceWrapper):
+    """The samples of a source at `indices`."""
 
     def __init__(self, base: Any, indices: Sequence[int]) -> None:
         super().__init__(base)
@@ -113,8 +113,8 @@ class Subset(Derived):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Any:
-        return self.base.sample(self.indices[index], draws, side)
+    def sample(self, index: int, rng: SampleRng, side: int | None = None) -> Any:
+        return self.base.sample(self.indices[index], rng, side)
 
     def name(self, index: int) -> str:
         return super().name(self.indices[index])

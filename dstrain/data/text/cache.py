@@ -1,4 +1,4 @@
-"""Arrays that are made once per machine, and then mapped from the disk by every rank and run."""
+"""A disk cache of arrays that are computed once per machine, and then memory-mapped by every rank and run."""
 
 import json
 import os
@@ -24,15 +24,15 @@ Append = Callable[[str, Any], None]
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     arrays: dict[str, np.ndarray]
     notes: dict[str, Any]
     digest: str
-    """Of the content, so it is alike on every machine."""
+    """A hash of the arrays' content, which is the same on every machine."""
 
 
-def cached(root: Path, key: object, dtypes: Mapping[str, str], fill: Callable[[Append], dict[str, Any]]) -> Entry:
-    """The entry for `key`. If there is none, `fill` appends to its arrays by name, and returns its notes."""
+def cached(root: Path, key: object, dtypes: Mapping[str, str], fill: Callable[[Append], dict[str, Any]]) -> CacheEntry:
+    """Returns the entry for `key`. If there is none, `fill` appends to its arrays and returns its notes."""
     folder = root / digest(json.dumps([VERSION, key]).encode())
     with suppress(*_UNREADABLE):
         return _read(folder, dtypes)
@@ -47,13 +47,13 @@ def cached(root: Path, key: object, dtypes: Mapping[str, str], fill: Callable[[A
     return _read(folder, dtypes)
 
 
-def _read(folder: Path, dtypes: Mapping[str, str]) -> Entry:
+def _read(folder: Path, dtypes: Mapping[str, str]) -> CacheEntry:
     stored = json.loads((folder / _NOTES).read_text())
     arrays = {
         name: np.asarray(np.memmap(folder / name, dtypes[name], "r", shape=size) if size else np.empty(0, dtypes[name]))
         for name, size in stored["sizes"].items()
     }
-    return Entry(arrays, stored["notes"], stored["digest"])
+    return CacheEntry(arrays, stored["notes"], stored["digest"])
 
 
 def _write(folder: Path, dtypes: Mapping[str, str], fill: Callable[[Append], dict[str, Any]]) -> None:

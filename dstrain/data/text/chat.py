@@ -1,4 +1,4 @@
-"""From a chat to the documents that are trained on, in which each reply is whole and ends in a stop token."""
+"""Turns a chat into training documents, in which each learned reply is complete and ends in a stop token."""
 
 import json
 from collections import Counter
@@ -12,30 +12,37 @@ from dstrain.errors import UserError
 
 
 class Document(NamedTuple):
+    """A rendered text, and the spans of its characters that the loss covers."""
+
     text: str
     learned: list[Span]
 
 
 class ChatFormat:
+    """Renders chats with a tokenizer's chat template."""
+
     def __init__(self, tokenizer: Any, add_eos: bool = True, drop_unprinted: bool = False) -> None:
         self._tokenizer, self._add_eos, self._drop_unprinted = tokenizer, add_eos, drop_unprinted
         self._template = lru_cache(64)(lambda source, variables: Template(tokenizer, source, json.loads(variables)))
         self.stops: dict[str, None] = {}
-        """The stop tokens that were learned so far, in order."""
+        """The stop tokens that have ended a learned reply so far, in order."""
         self.tally = Counter[str]()
 
     def template(self, tools: Any = None, variables: dict[str, Any] | None = None) -> Template:
         return self._template(self._tokenizer.get_chat_template(tools=tools), json.dumps(variables or {}))
 
     def usual_stops(self) -> list[str]:
-        """The tokens that end a reply in the tokenizer's templates, of which it may have several, or none."""
+        """Returns the tokens that end a reply in any of the tokenizer's templates."""
         sources = self._tokenizer.chat_template or {}
         sources = sources.values() if isinstance(sources, dict) else [sources]
         return [stop for source in sources for stop in self._template(source, "{}").stops]
 
     def documents(self, chat: Chat) -> list[Document]:
-        """Mostly one. A reply that is incomplete in the middle of the chat is learned in a further document, which
-        ends with it. The documents come shortest first."""
+        """Returns the chat's documents, shortest first. Usually there is one.
+
+        Some templates print a reply in full only if it is the last message. Such a reply gets an extra document that
+        ends with it.
+        """
         if not self._tokenizer.chat_template:
             raise UserError(
                 f"{chat.place}: this is a chat, but the tokenizer has no template. Give task.params.chat_template, "
@@ -56,7 +63,7 @@ class ChatFormat:
         return documents[::-1]
 
     def _without_markers(self, message: Message, template: Template) -> Message:
-        """The template prints the start and end tokens, which some data sets hold already."""
+        """Strips start and stop tokens that a data set put into a message, since the template prints them too."""
         content, start = message["content"], self._tokenizer.bos_token
         if start and content.lstrip().startswith(start):
             content = content.lstrip().removeprefix(start)
@@ -67,7 +74,7 @@ class ChatFormat:
     def _document(
         self, chat: Chat, template: Template, messages: list[Message], wanted: list[int]
     ) -> tuple[Document, list[int]]:
-        """These messages with the `wanted` replies that are complete in them, and the replies that are not."""
+        """Renders `messages`, and returns the document and those `wanted` replies that it does not print in full."""
         rendering = Rendering(template, messages, tools=chat.tools, documents=chat.documents)
         text, learned, waiting = rendering.text, [], []
         for index in rendering.unprinted:
@@ -83,7 +90,7 @@ class ChatFormat:
                 if template.render(without, tools=chat.tools, documents=chat.documents) == text:
                     self._note_empty(chat, index, keys[0])
                     continue
-            # A template with markers is made for training, so its choice to hide earlier reasoning stands.
+            # A template with markers is made for training, so it may hide the reasoning of earlier turns.
             may_hide = rendering.is_marked and template.prints_reasoning and not is_last
             hidden = may_hide and reply.unprinted == ["reasoning"]
             needs_stop = self._add_eos and not reply.has_stop_token
@@ -103,7 +110,7 @@ class ChatFormat:
         return Document(text, learned), waiting
 
     def _ended(self, chat: Chat, template: Template, text: str, reply: Message, is_marked: bool) -> str:
-        """The text up to the end of a last reply, with the stop token that the template does not print."""
+        """Appends a stop token to a text that ends with a reply, for templates that print none there."""
         ending = template.call_ending if "tool_calls" in reply else template.answer_ending
         if ending.missing:
             return text + ending.missing

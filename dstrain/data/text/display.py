@@ -1,4 +1,4 @@
-"""Stored tokens as text again, with the spans that are learned."""
+"""Decodes stored tokens for display, marking the spans that the loss covers."""
 
 import math
 from collections.abc import Iterator
@@ -19,13 +19,15 @@ class Part(NamedTuple):
 
 
 class Shown(NamedTuple):
+    """One record's documents, for display."""
+
     documents: list[list[Part]]
     lost_tokens: int
-    """How many lie beyond the row's length."""
+    """The number of tokens that are cut off because they do not fit in a row."""
 
 
 def parts_of(stored: np.ndarray, tokenizer: Any) -> list[Part]:
-    """A document's first token is never learned, since nothing comes before it."""
+    """Decodes a document into alternating unlearned and learned parts. Its first token is never learned."""
     tokens, learned = np.maximum(stored, ~stored), stored >= 0
     learned[:1] = False
     cuts = np.flatnonzero(np.diff(learned)) + 1
@@ -41,7 +43,7 @@ def parts_of(stored: np.ndarray, tokenizer: Any) -> list[Part]:
 
 
 def bracketed(parts: list[Part], most: float = math.inf) -> str:
-    """In one line. Beyond about `most` characters, the middles of the parts and of the document are left out."""
+    """Formats `parts` on one line, with learned text in brackets. It is shortened to about `most` characters."""
     if len(parts) > 8 and most < math.inf:
         parts = [*parts[:4], Part(" … ", False), *parts[-4:]]
     texts = [
@@ -51,7 +53,7 @@ def bracketed(parts: list[Part], most: float = math.inf) -> str:
 
 
 def show_records(source: TextSource, tokenizer: Any, length: float) -> Iterator[Shown]:
-    """The records of the source's `part` in file order, with their chats cut at `length`."""
+    """Yields the records of the source's `part` in file order, with chats cut at `length` tokens."""
     used = source.used_tokens(source.tokenise(tokenizer)) if tuple(source.part) != (0, 1) else range(2**63 - 1)
     position, blocks = 0, list[np.ndarray]()
     for record, documents in source.encoder(tokenizer).encode(source.records()):

@@ -1,4 +1,4 @@
-"""From records to tokens. A token that is read but not learned, such as a prompt's, is stored as its complement."""
+"""Tokenises records. A token that the loss ignores, such as a prompt's, is stored as its bitwise complement."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -28,7 +28,7 @@ class Encoder:
         self._opening_text, self._closing_text = map(tokenizer.decode, (self._opening[:1], self._closing[-1:]))
 
     def encode(self, records: Iterable[Record]) -> Iterator[Encoded]:
-        """Records go to the tokenizer in batches, which it spreads over all cores."""
+        """Yields each record with its tokens. Records are tokenised in batches, which use all cores."""
         batch, size = [], 0
         for record in records:
             batch.append((record, documents := self._render(record)))
@@ -38,10 +38,11 @@ class Encoder:
         yield from self._encode_batch(batch) if batch else []
 
     def opening(self, text: str) -> list[int]:
-        """The tokens that go before a text, unless it begins with them already."""
+        """Returns the special tokens to put before `text`, unless it begins with them already."""
         return [] if text.lstrip().startswith(self._opening_text) else self._opening
 
     def closing(self, text: str) -> list[int]:
+        """Returns the special tokens to put after `text`, unless it ends with them already."""
         return [] if text.rstrip().endswith(self._closing_text) else self._closing
 
     def _render(self, record: Record) -> list[Document]:
@@ -50,7 +51,7 @@ class Encoder:
         if isinstance(record, Completion):
             text = record.prompt + record.completion
             return [Document(text, [(len(record.prompt), len(text))] if record.is_learned else [])]
-        # Some tokenizers put a space before any text, which a block from amid a document must not get.
+        # Some tokenizers put a space before any text, which a block from the middle of a document must not get.
         return [Document(record.text if record.begins else _ANCHOR + record.text, [])]
 
     def _encode_batch(self, batch: list[tuple[Record, list[Document]]]) -> Iterator[Encoded]:
@@ -88,7 +89,7 @@ class Encoder:
 
 
 def to_store(record: Record, documents: list[np.ndarray]) -> list[tuple[np.ndarray, int]]:
-    """A record's documents up to their last learned token, each with the size of its prompt, which is 0 for a text."""
+    """Cuts each document after its last learned token, and pairs it with its prompt's length (0 for plain text)."""
     if isinstance(record, Text):
         return [(tokens, 0) for tokens in documents]
     learned = ((tokens, np.flatnonzero(tokens[1:] >= 0) + 1) for tokens in documents)

@@ -1,4 +1,4 @@
-"""Which files hold a text data set, and which formats are refused."""
+"""Finds the files of a text data set, and refuses formats that are not supported."""
 
 import glob
 import os
@@ -27,7 +27,7 @@ _DESCRIPTION = re.compile(
 
 
 def find_files(patterns: Sequence[str]) -> list[Path]:
-    """Each pattern is a file, a folder or a shell-style pattern."""
+    """Returns the data files that `patterns` name. Each is a file, a folder or a shell-style pattern."""
     files: list[Path] = []
     for pattern in map(os.path.expanduser, patterns):
         if not (matches := [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))):
@@ -48,12 +48,12 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
 
 
 def kind_of(file: Path) -> str:
-    """The file's suffix, before that of its compression."""
+    """Returns the file's suffix, ignoring a compression suffix such as .gz."""
     return (file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file).suffix.lower()
 
 
 def _without_descriptions(files: list[Path]) -> list[Path]:
-    """A README or a licence describes the data, unless the data is itself a collection of such pages."""
+    """Leaves out READMEs and licences, unless the data is itself a collection of Markdown or reST pages."""
     data = [file for file in files if not _DESCRIPTION.fullmatch(file.name)]
     kinds = set(map(kind_of, data))
     return files if kinds.intersection(_MARKUP) and kinds.isdisjoint(JSON) else data

@@ -1,4 +1,4 @@
-"""A chat record: its messages in the form that templates expect, and which of them are learned."""
+"""Parses chat records into the messages that templates expect, and decides which replies are learned."""
 
 import json
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from dstrain.errors import UserError
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
 IS_JSON = "content is JSON"
-"""A key of a tool's message whose content was an object with strings in it, and is now that object's JSON."""
+"""A message key that marks a tool result whose content was an object with strings, and is now its JSON text."""
 _ROLES = ("system", "user", "assistant")
 # The keys by which data sets say that a reply is only context, each with the value that says so.
 _SWITCHES = dict.fromkeys(["weight", "train", "training", "loss", "loss_mask"], False) | {"masked": True}
@@ -36,7 +36,7 @@ class Chat:
 
 
 def read_chat(record: dict[str, Any], messages: Any, place: str, context: int = 0) -> Chat:
-    """The first `context` messages are not learned, whatever their role."""
+    """Checks and normalises a chat. The first `context` messages are not learned, whatever their role."""
     if not isinstance(messages, list):
         raise UserError(f"{place}: 'messages' should be a list.")
     places = [f"{place}: message {number}" for number in range(1, len(messages) + 1)]
@@ -60,7 +60,7 @@ def read_chat(record: dict[str, Any], messages: Any, place: str, context: int = 
 
 
 def from_sharegpt(turns: Any) -> Any:
-    """The messages of a `conversations` list, whose turns have `from` and `value`."""
+    """Converts ShareGPT turns, which have `from` and `value`, to messages. Other values pass unchanged."""
 
     def message(turn: Any) -> Any:
         if not (isinstance(turn, dict) and isinstance(turn.get("from"), str)) or turn.get("role"):
@@ -73,7 +73,7 @@ def from_sharegpt(turns: Any) -> Any:
 
 
 def is_learned(record: dict[str, Any], place: str) -> bool:
-    """Whether a chat or a completion is an example to follow. Preference data also holds bad ones."""
+    """Whether a record or a reply is trained on. Preference data marks bad examples, and a weight may be 0."""
     for key in ("label", "kto_tag"):
         if record.get(key) is False or str(record.get(key)).lower() == "false":
             return False
@@ -83,7 +83,7 @@ def is_learned(record: dict[str, Any], place: str) -> bool:
 
 
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
-    """The part of a tool call with its `name` and `arguments`."""
+    """Returns the part of a tool call that has its `name` and `arguments`."""
     return call["function"] if isinstance(call.get("function"), dict) else call
 
 
@@ -93,7 +93,7 @@ def with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:
 
 
 def other_parts(reply: Message) -> list[str]:
-    """The keys that may hold what a reply says, if it has no content, reasoning or tool call."""
+    """Returns the unknown keys that may hold a reply's text, if it has no content, reasoning or tool call."""
     if reply["content"].strip() or any(reply.get(key) for key in ("tool_calls", *REASONING)):
         return []
     keys = [key for key in reply if key not in (*_ABOUT_A_REPLY, "content", "value")]
@@ -164,7 +164,7 @@ def _read_call(call: Any, place: str) -> dict[str, Any]:
 
 
 def _decoded(value: Any, kind: type, what: str) -> Any:
-    """Chat services and tables store nested values as JSON strings, which a template would escape once more."""
+    """Decodes a value that may be stored as a JSON string, as chat services and tables do, and checks its type."""
     try:
         while isinstance(value, str):
             value = json.loads(value)

@@ -13,17 +13,18 @@ WINDOW = 2**14
 
 
 class Piece(NamedTuple):
-    """The inputs are `size` tokens from `start` on. Their targets lie one further."""
+    """A stretch of a document: `size` input tokens from `start` on. The targets are the same stretch shifted by one."""
 
     start: int
     size: int
 
 
 def cut(documents: np.ndarray, length: int, within: range, tally: Counter[str]) -> Iterator[Piece]:
-    """The pieces `within` these tokens. A row of `documents` is a start, a stop and a prompt's size.
+    """Cuts the documents in the token range `within` into pieces of at most `length` tokens.
 
-    A long text goes on in the next piece. A long chat does not, since its rest would lack the prompt. Text ends
-    where `within` does, so that no part learns what another is judged on.
+    Each row of `documents` is a start, a stop and the prompt's length. A long text continues in the next piece. A long
+    chat is truncated, since its rest would lack the prompt. Text is cut at the end of `within`, so that a training part
+    never overlaps a validation part.
     """
     for window in range(0, len(documents), WINDOW):
         for start, stop, prompt in documents[window : window + WINDOW].tolist():
@@ -40,7 +41,7 @@ def cut(documents: np.ndarray, length: int, within: range, tally: Counter[str]) 
 
 
 def pack(pieces: Iterable[Piece], length: int) -> Iterator[list[Piece]]:
-    """Best fit, longest first: each piece goes into the fullest row that has room for it."""
+    """Packs pieces into rows by best-fit decreasing: each goes into the fullest row that has room for it."""
     pieces = iter(pieces)
     while window := list(islice(pieces, WINDOW)):
         rows: list[list[Piece]] = []

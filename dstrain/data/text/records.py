@@ -59,7 +59,7 @@ def read_records(file: Path, document: str, field: str) -> Iterator[Record]:
 
 
 def _lines(stream: TextIO, file: Path, limit: int) -> Iterator[tuple[int, str]]:
-    """Lines with their numbers. One that is longer than `limit` comes in parts."""
+    """Yields each line with its number. A line longer than `limit` comes in several parts."""
     number = 1
     while line := stream.readline(limit):
         if "\0" in line or _UNDECODED.search(line):
@@ -69,7 +69,7 @@ def _lines(stream: TextIO, file: Path, limit: int) -> Iterator[tuple[int, str]]:
 
 
 def _refuse_records(opening: str, file: Path, field: str) -> None:
-    """JSON under another name would be learned with its braces and keys, and a pointer in place of its file."""
+    """Raises if a plain text file is really JSON records or a Git LFS pointer, which would be learned as text."""
     if opening.startswith("version https://git-lfs.github.com/spec/"):
         raise UserError(f"{file} is a pointer of Git LFS, not the data. Fetch that with `git lfs pull`.")
     if re.match(r'\s*(\[\s*)?\{\s*"', opening) and re.search(
@@ -87,7 +87,7 @@ def _text_documents(lines: Iterator[tuple[int, str]], document: str) -> Iterator
 
 
 def blocks(parts: Iterable[str], keep_last_newline: bool = True) -> Iterator[Text]:
-    """One document, cut between words, where tokenizers cut too. A blank one gives nothing."""
+    """Splits one document into blocks between words, where tokenizers split too. A blank document gives none."""
     text, begins = "", True
     for part in parts:
         text += part
@@ -103,12 +103,12 @@ def blocks(parts: Iterable[str], keep_last_newline: bool = True) -> Iterator[Tex
 
 
 def _json_values(lines: Iterator[tuple[int, str]], file: Path) -> Iterator[tuple[str, Any]]:
-    """With their places: one for each line or, if the whole file is a list, its items."""
+    """Yields each JSON value with its place for messages: one per line, or the items if the file is one list."""
     for count, (number, line) in enumerate((number, line) for number, line in lines if line.strip()):
         if count == 0 and line.lstrip().startswith("["):
             items = _parse(line + "".join(rest for _, rest in lines), file, number)
             yield from ((f"{file}, record {place}", item) for place, item in enumerate(items, 1))
-        else:  # files that were joined keep their marks
+        else:  # concatenated files keep their byte order marks
             yield f"{file}:{number}", _parse(line.removeprefix("\ufeff").rstrip(), file, number)
 
 

@@ -1,4 +1,4 @@
-"""Which characters of a rendered chat the assistant writes."""
+"""Finds the characters of a rendered chat that the assistant writes."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -9,7 +9,7 @@ from os.path import commonprefix
 from typing import Any
 
 from dstrain.data.text.messages import REASONING, Message, function_of
-from dstrain.data.text.tags import TAG, Kind, Tag, find_tags, tag_markers, tag_messages
+from dstrain.data.text.tags import TAG, Tag, TagKind, find_tags, tag_markers, tag_messages
 from dstrain.data.text.template import FAILURES, Template
 
 Span = tuple[int, int]
@@ -18,12 +18,12 @@ Span = tuple[int, int]
 @dataclass
 class Reply:
     spans: list[Span]
-    """They reach to its stop token if it has one. A template with markers may leave a reply without any."""
+    """The reply's characters, including its stop token. Empty if a template with generation markers marks none."""
     has_stop_token: bool
     unprinted: list[str]
-    """Which of its "reasoning", "content" and "tool call" the text lacks."""
+    """Which of the reply's "reasoning", "content" and "tool call" the template did not print."""
     is_empty: bool
-    """Whether the text has none of them."""
+    """Whether the template printed none of them."""
 
 
 class Rendering:
@@ -36,7 +36,7 @@ class Rendering:
         marked = tag_markers(template.source)
         self.is_marked = marked is not None
         tags = find_tags(template.render(self._tagged, source=marked, **given), self.text)
-        in_texts = [tag for tag in tags if tag.kind < Kind.MARK_START]
+        in_texts = [tag for tag in tags if tag.kind < TagKind.MARK_START]
         self._kinds: dict[int, set[int]] = defaultdict(set)
         for tag in in_texts:
             self._kinds[tag.message].add(tag.kind)
@@ -50,14 +50,14 @@ class Rendering:
 
         self.replies: dict[int, Reply] = {}
         self.unprinted: list[int] = []
-        """The messages other than replies that the text lacks."""
+        """The indices of the other messages that the template did not print."""
         for index, message in enumerate(messages):
             if self._is_reply(index):
                 self.replies[index] = self._find_reply(index)
             elif not self._kinds[index] and message["content"].strip():
                 self.unprinted.append(index)
         if self.is_marked:
-            marks = (tag for tag in tags if tag.kind >= Kind.MARK_START)
+            marks = (tag for tag in tags if tag.kind >= TagKind.MARK_START)
             self._follow([(first.position, last.position) for first, last in pairwise(marks) if first.kind < last.kind])
 
     def _is_reply(self, index: int) -> bool:
@@ -91,12 +91,14 @@ class Rendering:
 
     def _is_unprompted(self, index: int, first: Tag) -> bool:
         """Whether this is a reply without reasoning that opens the chat or follows another."""
-        is_plain = first.kind == Kind.CONTENT_START and "</think>" not in self._messages[index]["content"]
+        is_plain = first.kind == TagKind.CONTENT_START and "</think>" not in self._messages[index]["content"]
         return is_plain and (not index or self._is_reply(index - 1))
 
     def _take_tags(self, index: int, *, of_replies: bool) -> list[Tag]:
-        """Passes the next tags of messages up to `index`. Templates may move a text to a later turn, such as the
-        system's to the last question, or a reply's words to after its tools' results."""
+        """Consumes the next tags of messages up to `index`, either those of replies or those of other messages.
+
+        Templates may move a text to a later turn, such as the system message into the last question.
+        """
         first = self._passed
         while self._passed < len(self._tags) and (message := self._tags[self._passed].message) <= index:
             if self._is_reply(message) != of_replies:
@@ -105,10 +107,10 @@ class Rendering:
         return self._tags[first : self._passed]
 
     def _blanked(self, start: int, stop: int, own: list[Tag]) -> str:
-        """A part of the text without the reply's own words, which may mention a tool or a stop token."""
+        """Returns a part of the text with the reply's own words masked, as they may mention a tool or a stop token."""
         region = self.text[start:stop]
         for first, second in pairwise(own):
-            if first.kind in (Kind.CONTENT_START, Kind.REASONING_START) and second.kind == first.kind + 1:
+            if first.kind in (TagKind.CONTENT_START, TagKind.REASONING_START) and second.kind == first.kind + 1:
                 left, right = max(first.position - start, 0), max(second.position - start, 0)
                 region = region[:left] + "\0" * (right - left) + region[right:]
         return region
@@ -122,15 +124,16 @@ class Rendering:
         content = message["content"].strip()
         # Reasoning within the content holds the content's first tag.
         first_part = "reasoning" if "</think>" in content else "content"
-        expected = [(first_part, Kind.CONTENT_START), ("content", Kind.CONTENT_END)] if content else []
+        expected = [(first_part, TagKind.CONTENT_START), ("content", TagKind.CONTENT_END)] if content else []
         if any(message.get(key, "").strip() for key in REASONING):
-            expected.append(("reasoning", Kind.REASONING_END))
+            expected.append(("reasoning", TagKind.REASONING_END))
         return list(dict.fromkeys(part for part, kind in expected if kind not in kinds))
 
     def _prompt_length(self, index: int, gap: str) -> int:
-        """How much of `gap`, the text between the last message's words and the reply's, belongs to the prompt.
+        """Returns how much of `gap`, the text between the previous message and the reply, belongs to the prompt.
 
-        Templates print the turns of a history a little otherwise than a prompt, so units that are absent are skipped.
+        Templates print past turns slightly differently from a prompt, so parts of the prompt that are absent are
+        skipped.
         """
         if gap.startswith(tail := self._prompt_tail(index)):
             return len(tail)
@@ -146,7 +149,7 @@ class Rendering:
         return sum(map(len, units[:matched]))
 
     def _prompt_tail(self, index: int) -> str:
-        """What follows the last message's words in the prompt for this reply."""
+        """Returns what the template prints after the previous message's text when it prompts for this reply."""
         if not index or self._is_reply(index - 1) or not self._kinds[index - 1]:
             return self._template.header
         # Rendering the prompt of each turn anew would take time in the square of their number.
@@ -160,7 +163,7 @@ class Rendering:
         return self._prompt_tails[key]
 
     def _follow(self, marks: list[Span]) -> None:
-        """Replaces the replies' spans by those that the template marks, and makes them reach the stop token."""
+        """Replaces the replies' spans with those of the template's generation markers, extended to the stop token."""
         replies = list(self.replies.values())
         found = [reply.spans.pop() for reply in replies]
         starts = [start for start, _ in found]
@@ -173,8 +176,10 @@ class Rendering:
 
 
 def _header_place(units: list[str], header: list[str]) -> int:
-    """Where the longest start of `header` stands first. The template's own words may come before it and share some
-    units with it, as in the default system message "You are an assistant"."""
+    """Returns the first position in `units` at which the longest prefix of `header` occurs.
+
+    The template's own text may come earlier and share words with the header, as in "You are an assistant".
+    """
     starts = [place for place, unit in enumerate(units) if [unit] == header[:1] and not unit.isspace()]
     lengths = {start: len(commonprefix([units[start : start + len(header)], header])) for start in starts}  # noqa: RUF071
     return max(lengths, key=lengths.__getitem__, default=0)

@@ -9,23 +9,23 @@ from torch import Tensor
 
 from dstrain.data.sampler import SampleRng
 from dstrain.data.source import Source
-from dstrain.data.text.cache import Entry
+from dstrain.data.text.cache import CacheEntry
 from dstrain.kernels.head_loss import IGNORED
 
 _LEAST_PADDED = 1024
 
 
 class Rows(NamedTuple):
-    """A batch. The padding at the end of a row is a document without targets."""
+    """A batch of packed rows. The padding at the end of a row counts as a document without targets."""
 
     tokens: Tensor
     positions: Tensor
     targets: Tensor
     """The token that follows each one, or IGNORED."""
     bounds: Tensor
-    """Where each document starts when the rows are joined, and where the last one ends."""
+    """The start of each document in the flattened batch, and the end of the last one."""
     chosen: Tensor
-    """The places of the targets when the rows are joined."""
+    """The positions in the flattened batch that have a target."""
     filled: Tensor
     """False for padding."""
 
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
 
 
 def rows_of(rows: Sequence[Sequence[np.ndarray]], length: int) -> Rows:
-    """Each row is some documents as they are stored. A document takes one place less than it has tokens."""
+    """Builds a batch from rows of stored documents. A document of n tokens takes n - 1 positions."""
     tokens, positions = np.zeros((2, len(rows), length), np.int64)
     targets = np.full_like(tokens, IGNORED)
     filled = np.zeros(tokens.shape, bool)
@@ -55,9 +55,11 @@ def rows_of(rows: Sequence[Sequence[np.ndarray]], length: int) -> Rows:
 
 
 class PackedText(Source):
+    """The rows of a tokenised and packed text, as a data set."""
+
     in_memory = True
 
-    def __init__(self, corpus: Entry, packing: Entry, length: int, is_packed: bool = True) -> None:
+    def __init__(self, corpus: CacheEntry, packing: CacheEntry, length: int, is_packed: bool = True) -> None:
         self.length, self.notes, self._is_packed = length, corpus.notes | packing.notes, is_packed
         self._tokens, self._pieces = corpus.arrays["tokens"], packing.arrays["pieces"].reshape(-1, 2)
         self._rows = packing.arrays["rows"]
@@ -70,7 +72,7 @@ class PackedText(Source):
         pieces = self._pieces[self._rows[row] : self._rows[row + 1]].tolist()
         return [self._tokens[start : start + size + 1] for start, size in pieces]
 
-    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> list[np.ndarray]:
+    def sample(self, index: int, rng: SampleRng, side: int | None = None) -> list[np.ndarray]:
         return self.documents(index)
 
     def stack(self, samples: list[list[np.ndarray]]) -> Rows:

@@ -1,4 +1,4 @@
-"""Where text comes from. A source touches no file until the task, which has the tokenizer, asks for its rows."""
+"""Text data sets. A source reads no file until the task, which has the tokenizer, asks for its rows."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ import numpy as np
 from dstrain.config.schema import Count, Fraction, Patterns
 from dstrain.data.hashing import digest
 from dstrain.data.listing import index_folder
-from dstrain.data.text.cache import Append, Entry, cached
+from dstrain.data.text.cache import Append, CacheEntry, cached
 from dstrain.data.text.encoding import Encoder, to_store
 from dstrain.data.text.files import find_files
 from dstrain.data.text.packing import cut, pack
@@ -29,48 +29,51 @@ log = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class TextSource:
-    """A source defines `records` and `stamp`."""
+    """Base class of text data sets. A subclass defines `records` and `stamp`."""
 
     length: Count | None = None
-    """Tokens in a row. By default a row holds the longest chat, as far as the model allows."""
+    """The number of tokens in a row. By default a row holds the longest chat, as far as the model allows."""
     min_length: Count = 1024
-    """The least that the default length is."""
+    """A lower bound on the default length."""
     part: tuple[Fraction, Fraction] = (0.0, 1.0)
-    """The stretch of the text that is used, so that one file can serve training and validation."""
+    """The start and end of the stretch that is used, as shares, so that one file can serve training and validation."""
     add_eos: bool = True
+    """Whether each document and reply is made to end in a stop token."""
     drop_unprinted: bool = False
     """Whether a chat may lose what its template does not print, such as reasoning."""
     cache_dir: Path | None = None
+    """Where the tokens are cached. By default `dstrain/text` in the user's cache folder."""
 
     def __post_init__(self) -> None:
         if self.part[0] >= self.part[1]:
             raise UserError(f"params.part should be a start and a later end, but is {list(self.part)}.")
 
     def records(self) -> Iterator[Record]:
+        """Yields the texts, completions and chats in a fixed order."""
         raise NotImplementedError
 
     def stamp(self) -> object:
-        """JSON that changes whenever the records do."""
+        """Returns a JSON value that changes whenever the records do. It is part of the cache key."""
         raise NotImplementedError
 
     def encoder(self, tokenizer: Any) -> Encoder:
         return Encoder(tokenizer, self.add_eos, self.drop_unprinted)
 
-    def tokenise(self, tokenizer: Any) -> Entry:
-        """All records as tokens, from the cache if they are there."""
+    def tokenise(self, tokenizer: Any) -> CacheEntry:
+        """Returns all records as tokens, from the cache if they are there."""
         key = [self.stamp(), _describe(tokenizer), self.add_eos, self.drop_unprinted]
         return cached(self._root(), key, {"tokens": "<i4", "documents": "<i8"}, partial(self._tokenise, tokenizer))
 
-    def fitting_length(self, corpus: Entry) -> int:
-        """The default length for a model without a limit."""
+    def fitting_length(self, corpus: CacheEntry) -> int:
+        """Returns the default row length, before the model's own limit is applied."""
         longest: int = corpus.notes["longest_chat"]
         return self.min_length if longest <= self.min_length else -(-longest // _LENGTH_STEP) * _LENGTH_STEP
 
-    def used_tokens(self, corpus: Entry) -> range:
+    def used_tokens(self, corpus: CacheEntry) -> range:
         return range(*(round(share * len(corpus.arrays["tokens"])) for share in self.part))
 
-    def pack(self, corpus: Entry, length: int, packing: bool) -> PackedText:
-        """Without `packing`, each row holds one document."""
+    def pack(self, corpus: CacheEntry, length: int, packing: bool) -> PackedText:
+        """Arranges the tokens in rows of `length`. Without `packing`, each row holds one document."""
         key = [corpus.digest, length, self.part, packing]
         fill = partial(self._pack, corpus, length, packing)
         text = PackedText(corpus, cached(self._root(), key, {"pieces": "<i8", "rows": "<i8"}, fill), length, packing)
@@ -104,7 +107,7 @@ class TextSource:
         notes = {"documents": documents, "skipped": skipped, "highest_token": highest, "longest_chat": longest}
         return notes | encoder.chats.tally | {"stops": list(encoder.chats.stops)}
 
-    def _pack(self, corpus: Entry, length: int, packing: bool, append: Append) -> dict[str, Any]:
+    def _pack(self, corpus: CacheEntry, length: int, packing: bool, append: Append) -> dict[str, Any]:
         tally = Counter[str]()
         pieces = cut(corpus.arrays["documents"].reshape(-1, 3), length, self.used_tokens(corpus), tally)
         append("rows", 0)
@@ -117,7 +120,10 @@ class TextSource:
 
 @dataclass(kw_only=True)
 class TextFiles(TextSource):
+    """Plain text or JSON Lines files, which may be compressed."""
+
     files: Patterns
+    """Files, folders or shell-style patterns."""
     document: Literal["file", "paragraph", "line"] = "file"
     """What one document is in a plain text file."""
     field: str = "text"

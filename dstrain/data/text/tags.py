@@ -1,6 +1,6 @@
-"""Where a template prints each message. The chat is rendered a second time, with numbered tags in its texts.
+"""Finds where a template prints each message, by rendering the chat again with numbered tags in its texts.
 
-Nothing else about a message changes, so this works with templates that check or rewrite one turn by another.
+Nothing else about a message changes, so this works with templates that check or rewrite one turn based on another.
 """
 
 import re
@@ -22,7 +22,7 @@ _MARKER = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _LEADING, _TRAILING = re.compile(r"(?:\s|<[^<>\s]*>)*"), re.compile(r"(?:\s|>[^<>\s]*<|kniht(?:_?on)?/)*")
 
 
-class Kind(IntEnum):
+class TagKind(IntEnum):
     CONTENT_START, CONTENT_END, REASONING_START, REASONING_END, MARK_START, MARK_END = range(6)
 
 
@@ -33,42 +33,42 @@ class Tag(NamedTuple):
 
 
 def tag_messages(messages: list[Message]) -> list[Message]:
-    """Empty texts stay empty, unless the message would then have no tag by which to find it."""
+    """Puts a start and an end tag into each text. An empty text gets them only if its message would have none."""
     tagged = []
     for index, message in enumerate(messages):
         thoughts = [key for key in REASONING if message.get(key, "").strip()]
-        changes = {key: _tag_text(message[key], index, Kind.REASONING_START) for key in thoughts}
+        changes = {key: _tag_text(message[key], index, TagKind.REASONING_START) for key in thoughts}
         if message.get(IS_JSON):  # it stays valid with the tags in its last string
             head, quote, rest = message["content"].rpartition('"')
-            changes["content"] = head + _tag_text("", index, Kind.CONTENT_START) + quote + rest
+            changes["content"] = head + _tag_text("", index, TagKind.CONTENT_START) + quote + rest
         elif message["content"].strip() or not (thoughts or "tool_calls" in message or message["role"] == "system"):
-            changes["content"] = _tag_text(message["content"], index, Kind.CONTENT_START)
+            changes["content"] = _tag_text(message["content"], index, TagKind.CONTENT_START)
         tagged.append(message | changes)
     return tagged
 
 
 def tag_markers(source: str) -> str | None:
-    """A template that prints tags for its {% generation %} markers, or None if it has none.
+    """Returns the template with its {% generation %} markers replaced by tags, or None if it has none.
 
-    transformers' own positions for them are wrong inside a macro or a set block.
+    transformers' own positions for the markers are wrong inside a macro or a set block.
     """
 
     def replace(marker: re.Match[str]) -> str:
-        tag = _tag(0, Kind.MARK_END if marker[2] else Kind.MARK_START)
+        tag = _tag(0, TagKind.MARK_END if marker[2] else TagKind.MARK_START)
         return f"{{%{marker[1]} if true %}}{tag}{{% endif {marker[3]}%}}"
 
     return _MARKER.sub(replace, source) if _MARKER.search(source) else None
 
 
 def find_tags(tagged: str, text: str) -> list[Tag]:
-    """The tags of the `tagged` rendering in their order, with their positions in the plain `text`."""
+    """Returns the tags of the `tagged` rendering in order, with their positions in the untagged `text`."""
     tags, removed = [], 0
     for match in TAG.finditer(tagged):
         tags.append(Tag(match.start() - removed, int(match[1]), int(match[2])))
         removed += len(match[0])
     if (untagged := TAG.sub("", tagged)) == text:
         return tags
-    # The template has answered a tag, as one does that prints more for a text that is not empty.
+    # The tags changed what the template prints, for example by making an empty text non-empty.
     positions = _aligned([tag.position for tag in tags], untagged, text)
     return [tag._replace(position=position) for tag, position in zip(tags, positions, strict=True)]
 
@@ -88,7 +88,7 @@ def _length(pattern: re.Pattern[str], text: str) -> int:
 
 
 def _aligned(positions: list[int], source: str, target: str) -> list[int]:
-    """The places in `target` that correspond to `positions` in a similar text."""
+    """Maps `positions` in `source` to the corresponding positions in the similar text `target`."""
     words = [re.findall(r"\w+|\W", text) for text in (source, target)]
     starts = [[0, *accumulate(map(len, each))] for each in words]
     head = len(commonprefix(words))  # noqa: RUF071

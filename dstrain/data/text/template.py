@@ -28,12 +28,14 @@ _TOOLS = [{"type": "function", "function": {"name": "route", "description": "Fin
 
 
 class Ending(NamedTuple):
+    """How a template ends one kind of reply: a plain answer or a tool call."""
+
     stops: list[str]
     """The tokens that end such a reply."""
     closing: str = ""
     """What the template prints after the reply if it is the last message."""
     missing: str = ""
-    """What must follow `closing` to reach a stop token, where only the next turn's first token ends a reply."""
+    """What to append to `closing` to reach a stop token, if only the next turn's first token ends a reply."""
 
 
 class Template:
@@ -68,7 +70,7 @@ class Template:
         self.stop_pattern = any_of(self.stops)
 
     def render(self, messages: list[Message], *, prompt: bool = False, source: str | None = None, **given: Any) -> str:
-        """With `prompt`, the text ends where the assistant begins to write. `given` are `tools` and `documents`."""
+        """Renders a chat. With `prompt`, the assistant's header is appended. `given` holds `tools` and `documents`."""
         messages = list(map(self._in_form, messages))
         settings = self._variables | given | {"chat_template": source or self.source, "add_generation_prompt": prompt}
         rendered: Any = render_jinja_template([messages], **settings)
@@ -78,11 +80,14 @@ class Template:
         return self.render(messages, prompt=True, **given) + self._missing_header
 
     def units(self, text: str) -> list[str]:
-        """The text in parts that two renderings share whole or not at all: markers, words and other characters."""
+        """Splits a text into markers, words and single characters, which are the units for comparing renderings."""
         return self._units.findall(text)
 
     def _choose_forms(self) -> None:
-        """Templates differ in the types that they print rightly. Some print an object as Python does, not as JSON."""
+        """Finds out in which form the template needs contents, tool arguments and tool results.
+
+        Some templates would print an object with Python's `repr`, and so must be given JSON text.
+        """
         self._content_as_parts = self._arguments_as_text = self._results_as_objects = False
         if _LAST not in self._sample(_ANSWER):  # as with templates for images and text
             self._content_as_parts = True
@@ -104,7 +109,7 @@ class Template:
         return message
 
     def _sample(self, *messages: Message, prompt: bool = False) -> str:
-        """What follows a question when these messages do. It is empty if the template refuses them."""
+        """Renders a sample question and `messages`. Returns the text after the question, or nothing on failure."""
         tools = _TOOLS if any("tool_calls" in message for message in messages) else None
         for system in ([], [{"role": "system", "content": "Help."}]):
             try:
@@ -117,14 +122,14 @@ class Template:
         return ""
 
     def _written(self, sample: str) -> str:
-        """What stands between the prompt and the last word of a sample's reply."""
+        """Returns the part of a rendered sample between the prompt and the last word of its reply."""
         return sample[self._shared_length(self._prompt, sample) : max(sample.find(_LAST), 0)]
 
     def _shared_length(self, first: str, second: str) -> int:
         return sum(map(len, commonprefix([self.units(first), self.units(second)])))  # noqa: RUF071
 
     def _ending(self, reply: Message, follower: Message, within: list[str]) -> Ending:
-        """Compares what follows the reply at the end of a chat and in its middle."""
+        """Finds how a reply ends, by comparing what follows it at the end of a chat and in the middle."""
         closing = self._sample(reply).partition(_LAST)[2]
         continued = self._sample(reply, follower | {"content": _NEXT}, {"role": "assistant", "content": "Done."})
         between = continued.partition(_LAST)[2].partition(_NEXT)[0] if _NEXT in continued else closing

@@ -14,7 +14,7 @@ from dstrain.data.images.crop import Size
 from dstrain.data.images.masks import Masks
 from dstrain.data.reading import source_of
 from dstrain.data.sampler import SampleRng
-from dstrain.data.source import Derived
+from dstrain.data.source import SourceWrapper
 from dstrain.errors import UserError
 
 DRAWS = 2
@@ -40,7 +40,7 @@ class Masking:
     """Whether an image's masks follow from its number alone, and so are the same in every run."""
 
 
-class MaskedImages(Derived):
+class MaskedImages(SourceWrapper):
     def __init__(self, dataset: Any, masking: Masking, patch: int, require_fit: Callable[[Size], None]) -> None:
         super().__init__(base := source_of(dataset))
         self.masking, self.patch, self.resizable, self.files = masking, patch, False, masking.masks.list_files()

@@ -15,7 +15,7 @@ from support.request import read_request
 from dstrain.cli import recipes as recipes_command
 from dstrain.cli.main import COMMANDS
 from dstrain.config.bundled import recipes
-from dstrain.config.files import Files
+from dstrain.config.files import ConfigFiles
 from dstrain.config.loading import load_config, read_tree
 from dstrain.config.schema import Config
 from dstrain.distributed.parallel_dims import ParallelDims
@@ -31,7 +31,7 @@ CPU = torch.device("cpu")
 
 
 def bases_of(path):
-    with Files().opened(str(path), "inherit from") as own:
+    with ConfigFiles().opened(str(path), "inherit from") as own:
         bases = own.get("base", [])
     return [(path.parent / base).resolve() for base in ([bases] if isinstance(bases, str) else bases)]
 

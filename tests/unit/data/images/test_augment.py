@@ -9,7 +9,7 @@ from support.images import EVERYTHING, picture, train
 from torchvision import transforms
 
 from dstrain.data.images import augment, crop
-from dstrain.data.images.augment import RAND_AUGMENT, Augment, RandAugment, draw_steps
+from dstrain.data.images.augment import RAND_AUGMENT, Augment, RandAugment, draw_transforms
 from dstrain.data.images.folder import ImageFolder
 from dstrain.data.images.pixel_ops import OPS
 from dstrain.data.images.small import Digits
@@ -85,7 +85,7 @@ def test_tiny_images_can_be_augmented(folder, size):
 
 def test_rand_augment_draws_as_published():
     settings = Augment(rand_augment=RandAugment())
-    steps = [step for n in range(6000) for step in draw_steps(settings, SampleRng(n))]
+    steps = [step for n in range(6000) for step in draw_transforms(settings, SampleRng(n))]
     counts = Counter(step.op for step in steps)
     assert len(counts) == 15 and all(320 < count < 480 for count in counts.values())
     angles = np.array([step.strength for step in steps if step.op == "rotate"])

@@ -26,9 +26,9 @@ from dstrain.data.images.resident import ResidentImages, ResidentReader
 from dstrain.data.images.small import Digits
 from dstrain.data.images.synthetic import SyntheticImages
 from dstrain.data.images.tar import WebDataset
-from dstrain.data.images.views import BuiltIn, Views
+from dstrain.data.images.views import BuiltInImages, Views
 from dstrain.data.loader import BatchLayout, EvalLoader, MicroBatches, TrainLoader
-from dstrain.data.reading import Job, Reader
+from dstrain.data.reading import BatchRequest, Reader
 from dstrain.data.sampler import SampleRng
 from dstrain.data.transfer import map_tensors, upload
 from dstrain.distributed.parallel_dims import ParallelDims
@@ -49,12 +49,12 @@ AUGMENTS = {
 
 
 def resident(dataset, device=CPU, workers=0):
-    built_in = BuiltIn.of(dataset)
+    built_in = BuiltInImages.of(dataset)
     return partial(ResidentReader, built_in, ResidentImages.load(built_in.images, device, workers))
 
 
 def decoding(dataset, share=1.0):
-    return partial(GpuJpegReader, BuiltIn.of(dataset), share)
+    return partial(GpuJpegReader, BuiltInImages.of(dataset), share)
 
 
 def described(dataset, reader=Reader, device=CPU, workers=0, **options):
@@ -128,7 +128,7 @@ def test_a_set_with_its_own_way_of_sampling_is_left_to_the_workers():
         def sample(self, index, draws, side=None):
             return super().sample(0, draws, side)
 
-    assert BuiltIn.of(Digits()) and not any(map(BuiltIn.of, [Own(), Views(Own()), [1, 2], None]))
+    assert BuiltInImages.of(Digits()) and not any(map(BuiltInImages.of, [Own(), Views(Own()), [1, 2], None]))
 
 
 def write_odd_jpegs(root):
@@ -221,7 +221,7 @@ def test_finishing_and_mixing_neither_read_from_the_device_nor_upload():
     """A meta tensor has no values, so any read of one raises."""
     dataset, meta = SyntheticImages(count=256, augment=ALL), torch.device("meta")
     reader = resident(dataset, meta)(dataset, 0)
-    ((host, _),) = reader.map([Job(0, range(256), range(256))])
+    ((host, _),) = reader.map([BatchRequest(0, range(256), range(256))])
     assert {op for op, _ in host.batch[0].groups} == set(augment.OPS)
     reader.finish(batch := host.to(meta))  # makes the constants
     with NothingFromTheHost():

@@ -9,7 +9,7 @@ from support.images import CPU, picture, train
 from torchvision.transforms.v2 import functional as tv
 
 from dstrain.data.images import augment
-from dstrain.data.images.augment import draw_steps
+from dstrain.data.images.augment import draw_transforms
 from dstrain.data.images.augment_settings import Augment
 from dstrain.data.images.folder import ImageFolder, UnlabelledImages
 from dstrain.data.images.hue_blur import blur, hue
@@ -56,7 +56,7 @@ def test_blur_is_gaussian(layout, device):
 
 
 def test_the_draws_follow_the_settings():
-    steps = [draw_steps(STRONG, SampleRng(n)) for n in range(2000)]
+    steps = [draw_transforms(STRONG, SampleRng(n)) for n in range(2000)]
     assert all([step.stage for step in own] == sorted({step.stage for step in own}) for own in steps)
     expected = {"hue": (0.8, -0.1, 0.1), "contrast": (0.8, 0.6, 1.4), "blur": (0.5, 0.1, 2), "rotate": (1, -2, 2)}
     for op, (share, low, high) in expected.items():
@@ -69,8 +69,8 @@ def test_one_number_jitters_as_it_always_has():
     draws = SampleRng(0)
     ops = sorted(("brightness", "contrast", "saturation"), key=lambda _: draws.uniform())
     expected = [(op, draws.uniform(0.6, 1.4)) for op in ops]
-    assert [step[1:] for step in draw_steps(Augment(color_jitter=0.4), SampleRng(0))] == expected
-    assert draw_steps(Augment(color_jitter=0), SampleRng(0)) == []
+    assert [step[1:] for step in draw_transforms(Augment(color_jitter=0.4), SampleRng(0))] == expected
+    assert draw_transforms(Augment(color_jitter=0), SampleRng(0)) == []
 
 
 def test_two_views_differ_and_do_not_depend_on_the_batch(folder, monkeypatch):
