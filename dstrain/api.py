@@ -18,7 +18,7 @@ from torch import nn
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.weights import open_weights
 from dstrain.cli.embedded import embedded_job
-from dstrain.cli.flags import find_targets_here
+from dstrain.cli.flags import add_cwd_to_path
 from dstrain.cli.request import Overrides, complete, read_config
 from dstrain.compat.flags import translate_keywords
 from dstrain.config import given
@@ -37,14 +37,16 @@ ConfigSource = str | Path | Mapping[str, Any] | None
 
 @dataclass(frozen=True)
 class Result:
+    """What `train` returns. `folder` is the run's folder."""
+
     folder: str
     summary: dict[str, Any]
     """The run's summary.json."""
     metrics: dict[str, float]
-    """Of the last evaluation."""
+    """The metrics of the last evaluation."""
 
     def history(self) -> list[dict[str, Any]]:
-        """The logged points, as in metrics.jsonl."""
+        """Returns the logged rows of metrics.jsonl."""
         return [json.loads(line) for line in (Location.parse(self.folder) / METRICS).read().splitlines()]
 
 
@@ -58,11 +60,16 @@ def train(
     task: Callable[..., Any] | None = None,
     **flags: Any,
 ) -> Result:
-    """Do what `dstrain train` does, in this process, and raise its errors.
+    """Trains in this process, as `dstrain train` would. A mistake in the arguments or the data raises `UserError`.
 
-    `config` is a path, a URL, a recipe's name or a mapping, and `overrides` has dotted keys. `model`, the data sets and
-    the `task` class replace the config's. A copy of `model` is trained, and `model` gets the final weights. Further
-    keywords are the command's flags, such as `name="first"` or `auto_resume=True`.
+    Args:
+        config: A path, a URL, a recipe's name or a mapping.
+        overrides: Settings by dotted key, such as `{"solver.max_epochs": 2}`.
+        model: Replaces the config's model. A copy is trained, and `model` gets the final weights.
+        train_set: Replaces the config's training set.
+        val_set: Replaces the config's validation set.
+        task: A task class, which replaces the config's.
+        **flags: The command's flags, such as `name="first"` or `auto_resume=True`.
     """
     request, implied = _request(flags | ({"config_file": config} if isinstance(config, str | Path) else {}))
     factories = _factories(model, train_set, val_set, task)
@@ -88,24 +95,35 @@ def train(
 
 
 def evaluate(run: str | Path, overrides: Mapping[str, Any] | None = None, **keywords: Any) -> dict[str, float]:
-    """The metrics of a run's newest weights, or of `load_path`. The keywords are those of `train`."""
+    """Evaluates a run's newest weights, and returns the metrics.
+
+    Args:
+        run: The run's folder.
+        overrides: Settings by dotted key, which replace those that the run saved.
+        **keywords: The keywords of `train`. `load_path` chooses other weights.
+    """
     folder = Location.parse(run)
     return train(None, overrides, output=str(folder.parent), resume_name=folder.name, evaluate=True, **keywords).metrics
 
 
 def load_model(run: str | Path, load_path: str | Path | None = None, *, trust_config: bool = False) -> nn.Module:
-    """A run's model as a plain module on the CPU, in evaluation mode."""
+    """Returns a run's model as a plain module on the CPU, in evaluation mode.
+
+    Args:
+        run: The run's folder, or a config file if `load_path` is given.
+        load_path: Other weights than the run's newest.
+        trust_config: Lets a run in an object store name any Python target.
+    """
     with ExitStack() as undo:
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
-        find_targets_here()
+        add_cwd_to_path()
         return open_run(str(run), str(load_path) if load_path else None, trust_config)[1].model
 
 
 def _request(flags: dict[str, Any]) -> tuple[Request, Overrides]:
-    """Also returns the overrides that other trainers' flags stand for."""
-    keywords, overrides = translate_keywords(
-        {name: _plain(value) for name, value in flags.items() if value is not None}
-    )
+    """Returns the request for these flags, and the overrides that other trainers' flags stand for."""
+    plain = {name: _plain(value) for name, value in flags.items() if value is not None}
+    keywords, overrides = translate_keywords(plain)
     known = [field.name for field in fields(Request)]
     for name in keywords.keys() - known:
         if name in _LAUNCH_FLAGS:
@@ -136,7 +154,7 @@ def _factories(model: Any, train_set: Any, val_set: Any, task: Any) -> dict[str,
 
 
 def _plain(value: Any) -> Any:
-    """A copy, in the types that a file would give."""
+    """Returns a copy with only the types that a YAML file would give."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -145,20 +163,17 @@ def _plain(value: Any) -> Any:
 
 
 def _free_name(request: Request) -> str:
-    """A cell that is run again starts run-2, run-3 and so on."""
+    """Returns the first unused name of run, run-2, run-3 and so on."""
     names = (f"{request.name}-{number}" if number > 1 else str(request.name) for number in count(1))
     return next(name for name in names if not (Location.parse(str(request.output)) / name / SUMMARY).exists())
 
 
 def _take_weights(model: nn.Module, folder: Location) -> None:
-    """A task may have taken layers from its copy, such as a classifier, or added some. Those of `model` that were
-    trained get their weights."""
+    """Copies the trained weights into the user's model. The task may have dropped or added layers in its copy."""
     weights, own = open_weights(folder / "model.safetensors"), model.state_dict()
     shared = {name: tensor for name, tensor in own.items() if weights.shapes.get(name) == tuple(tensor.shape)}
-    lacking, added = (
-        [name for name in own if name not in shared],
-        [name for name in weights.shapes if name not in shared],
-    )
+    lacking = [name for name in own if name not in shared]
+    added = [name for name in weights.shapes if name not in shared]
     if lacking and added:
         raise RunError(
             f"The run has finished, and its weights are in {folder}. They do not fit your model, which is left as it "
@@ -172,7 +187,7 @@ def _take_weights(model: nn.Module, folder: Location) -> None:
 
 
 def _result(folder: Location, request: Request) -> Result:
-    """A phase that trains has a folder of its own."""
+    """Reads the run's summary. A phase that trains keeps its own in a subfolder."""
     folder = folder / request.phase if (folder / request.phase / SUMMARY).exists() else folder
     summary = json.loads((folder / SUMMARY).read()) if (folder / SUMMARY).exists() else {}
     return Result(str(folder), summary, summary.get("last_evaluate" if request.evaluate else "metrics", {}))

@@ -1,4 +1,4 @@
-"""The errors that dstrain tells in a few lines, without a traceback."""
+"""The errors that dstrain reports in a few lines, without a traceback, and helpers for their messages."""
 
 import signal
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,11 +21,11 @@ class RunError(Exception):
 
 
 class StopRequestedError(Exception):
-    """A signal came. Every rank raises this at the same point."""
+    """A signal asked the run to stop. Every rank raises this at the same point."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the closest of `choices`, or else lists them."""
+    """Returns a sentence that names the choice closest to `word`, or else lists the choices."""
     known = sorted(choices)
     if close := get_close_matches(word, known, n=1):
         return f"Did you mean '{close[0]}'?"
@@ -33,6 +33,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def name_some(names: Sequence[str], most: int = 4) -> str:
+    """Joins the first few names, and counts the rest."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
@@ -43,7 +44,7 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
-    """Around the imports of an optional dependency."""
+    """A context for importing an optional dependency. If that is missing, the error says which extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""A module's tensors by name, their type under autocast, and giving one new values while it stays the same object."""
+"""Small helpers for tensors and parameters."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from dstrain.errors import UserError
 
 
 def named_tensors(task: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The state dict's tensors under their first names, and the further names of those that are tied."""
+    """Returns the state dict with tied tensors only under their first name, and a map from each alias to that name."""
     first_names: dict[Tensor, str] = {}
     aliases = {}
     for name, tensor in task.state_dict(keep_vars=True).items():
@@ -22,13 +22,13 @@ def named_tensors(task: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def product_type(factor: Tensor) -> torch.dtype:
-    """The type in which torch would multiply with `factor` here, for operators that autocast does not know."""
+    """Returns the dtype that autocast would give a matrix product with `factor`. Custom operators cast to it."""
     device = factor.device.type
     return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else factor.dtype
 
 
 def put_values(tensor: Tensor, values: Tensor) -> None:
-    """Whatever refers to `tensor`, such as a tied layer, sees `values` from now on."""
+    """Replaces a tensor's storage while keeping the object, so that tied layers see `values` too."""
     if tensor.is_meta == values.is_meta:
         tensor.data = values
         return
@@ -38,7 +38,7 @@ def put_values(tensor: Tensor, values: Tensor) -> None:
 
 
 def parameters_on_meta() -> Any:
-    """A context in which new layers get parameters without memory. Buffers stay real: many are computed, not loaded."""
+    """A context in which new parameters go to the meta device. Buffers stay real: many are computed, not loaded."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)

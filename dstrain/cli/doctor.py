@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from dstrain.cli.flags import Parser
-from dstrain.cli.launch import add_launch_flags, become_a_rank
-from dstrain.cli.rank import running, start_job, starting
+from dstrain.cli.launch import add_launch_flags, launch_ranks
+from dstrain.cli.rank import start_job, starting
 from dstrain.errors import RunError
 
 if TYPE_CHECKING:
-    from dstrain.distributed.watchdog import Job
+    from dstrain.distributed.watchdog import JobMonitor
 
 STALL_SECONDS = 180
 
@@ -21,14 +21,14 @@ def main(arguments: Sequence[str]) -> NoReturn:
         parser.add_argument("--output", default="OUTPUT", metavar="DIR", help="the parent of run folders")
         add_launch_flags(parser)
         flags = parser.parse_args(arguments)
-        become_a_rank(flags, ["doctor", *arguments], every_gpu=True)
+        launch_ranks(flags, ["doctor", *arguments], every_gpu=True)
         job = start_job()
-    with running(job):
+    with job.ending_on_error():
         check_installation(flags.output, job)
     job.exit(0)
 
 
-def check_installation(output: str, job: "Job") -> None:
+def check_installation(output: str, job: "JobMonitor") -> None:
     from dstrain.engine.doctor import check_everything
     from dstrain.report.console import LOGGER
 

@@ -1,4 +1,4 @@
-"""A job inside a process that is the user's and lives on, such as a notebook's."""
+"""Runs a job inside the user's own process, such as a notebook, which must live on afterwards."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ from dstrain.cli.rank import start_job
 from dstrain.config import given
 from dstrain.distributed import ranks
 from dstrain.distributed.failure import SAVE_GRACE_SECONDS, Failure, report_error
-from dstrain.distributed.watchdog import Job
+from dstrain.distributed.watchdog import JobMonitor
 from dstrain.engine.heap import keep_freed_memory
 from dstrain.errors import StopRequestedError
 from dstrain.report.console import LOGGER
@@ -25,8 +25,8 @@ _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 
 
 @contextmanager
-def embedded_job(factories: dict[str, Callable[..., Any]]) -> Iterator[Job]:
-    """However the job ends, the process is left as it was, but for the process group, which the next job takes."""
+def embedded_job(factories: dict[str, Callable[..., Any]]) -> Iterator[JobMonitor]:
+    """Starts a job, and afterwards restores the process's settings. The process group stays for the next job."""
     with ExitStack() as undo:
         _restore_settings_with(undo)
         given.FACTORIES.update(factories)
@@ -41,7 +41,7 @@ def embedded_job(factories: dict[str, Callable[..., Any]]) -> Iterator[Job]:
                 raise KeyboardInterrupt(str(stop)) from None
             raise
         except BaseException as error:
-            job.say_last_words(Failure(report_error(error).text, grace_seconds=SAVE_GRACE_SECONDS))
+            job.run_failure_callbacks(Failure(report_error(error).text, grace_seconds=SAVE_GRACE_SECONDS))
             if ranks.world_size() == 1:  # several ranks may be out of step, and their launcher ends them
                 with suppress(Exception):
                     job.cleanup.close()

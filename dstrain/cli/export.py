@@ -1,4 +1,4 @@
-"""`dstrain export`: a checkpoint as plain safetensors, or a model as ONNX, with no GPU or launcher."""
+"""`dstrain export`: writes a checkpoint as plain safetensors, or a model as ONNX. It needs no GPU or launcher."""
 
 import argparse
 import os
@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dstrain.cli.flags import Parser, find_targets_here
+from dstrain.cli.flags import Parser, add_cwd_to_path
 from dstrain.errors import RunError, UserError
 
 if TYPE_CHECKING:
@@ -53,18 +53,18 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _write_weights(source: "Location", output: "Location", ema: bool) -> "Location":
-    """Returns the checkpoint that they came from."""
+    """Exports the newest undamaged checkpoint at `source`, and returns its folder."""
     from dstrain.checkpoint.export import export_weights
     from dstrain.checkpoint.manifest import DamagedError
     from dstrain.checkpoint.reader import Checkpoint
     from dstrain.checkpoint.store import checkpoints_at
-    from dstrain.report.console import LOGGER, work_bar
+    from dstrain.report.console import LOGGER, progress_bar
 
     if not (folders := checkpoints_at(source)):
         raise UserError(f"{source} {'holds no checkpoint' if source.exists() else 'does not exist'}.")
     for folder in folders:
         try:
-            with work_bar("Exporting") as progress:
+            with progress_bar("Exporting") as progress:
                 export_weights(Checkpoint(folder), output, ema=ema, progress=progress)
             return folder
         except DamagedError as error:
@@ -73,12 +73,13 @@ def _write_weights(source: "Location", output: "Location", ema: bool) -> "Locati
 
 
 def _write_onnx(source: "Location", output: "Location", flags: argparse.Namespace) -> float:
+    """Exports the model, and returns the relative difference between its outputs and those of ONNX Runtime."""
     from dstrain.checkpoint.location import Location
     from dstrain.checkpoint.store import checkpoints_at
     from dstrain.inference.onnx_export import export_onnx
     from dstrain.inference.prediction import open_run
 
-    find_targets_here()
+    add_cwd_to_path()
     run, weights = source, flags.load_path
     if checkpoints := checkpoints_at(source):
         run, weights = checkpoints[0].parent.parent, weights or flags.checkpoint

@@ -1,4 +1,4 @@
-"""Flags and overrides, mixed in any order."""
+"""Parses command-line flags and config overrides, which may come in any order."""
 
 import argparse
 import os
@@ -20,11 +20,19 @@ class Parser(argparse.ArgumentParser):
     def flag_names(self) -> list[str]:
         return list(self._option_string_actions)
 
+    def add_config_flags(self) -> None:
+        self.add_argument(
+            "--config_file", metavar="FILE", help="a YAML file, its URL, or a name from `dstrain recipes`"
+        )
+        self.add_argument("--trust_config", action="store_true", help="let a config at a URL name any target")
+
     def parse_with_overrides(
-        self, arguments: Sequence[str], is_operand: Callable[[str], bool] = lambda word: False
+        self, arguments: Sequence[str], is_operand: Callable[[str], bool]
     ) -> tuple[argparse.Namespace, list[tuple[str, Any]]]:
-        """Besides flags, `dotted.key value` and `dotted.key=value`, with values read as YAML. Words that stand by
-        themselves are collected as `operands`."""
+        """Parses flags, and overrides in the form `dotted.key value` or `dotted.key=value`.
+
+        Words for which `is_operand` is true, such as a config's path, are collected in `flags.operands`.
+        """
         flags, rest = self.parse_known_args(arguments)
         flags.operands, overrides, words = [], [], iter(rest)
         for word in words:
@@ -42,7 +50,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_value(key: str, text: str) -> Any:
-    """Only a list, a mapping or a quoted string is YAML in full: a path may well hold a colon, a # or a *."""
+    """Parses an override's value. Only lists, mappings and quoted strings are full YAML: a path may hold :, # or *."""
     from dstrain.config.yaml_text import parse_plain, parse_yaml
 
     return parse_yaml(text, key) if text.startswith(("[", "{", "'", '"')) else parse_plain(text)
@@ -60,6 +68,6 @@ def natural(text: str) -> int:
     return int(text)
 
 
-def find_targets_here() -> None:
-    """Called after dstrain's own imports, which a user's files must not shadow."""
+def add_cwd_to_path() -> None:
+    """Makes the working directory importable. Call it after dstrain's own imports, which its files must not shadow."""
     sys.path.insert(0, os.getcwd())

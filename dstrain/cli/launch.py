@@ -1,4 +1,4 @@
-"""`--num_gpus` and its companions, on the layer of torchrun that starts and ends processes."""
+"""Starts the ranks for `--num_gpus` and `--num_node`, through torchrun's process manager."""
 
 import argparse
 import logging
@@ -29,14 +29,18 @@ def add_launch_flags(parser: Parser) -> None:
     add("--local_rank", "--local-rank", type=natural, help=argparse.SUPPRESS)
 
 
-def become_a_rank(flags: argparse.Namespace, command: Sequence[str], *, every_gpu: bool = False) -> None:
-    """Returns in a process that is a rank. One that is to start the ranks runs `command` in them, and exits."""
+def launch_ranks(flags: argparse.Namespace, command: Sequence[str], *, every_gpu: bool = False) -> None:
+    """Starts the ranks if the flags ask for it and no launcher has done so.
+
+    It returns in a process that is a rank. A process that starts ranks runs `command` in each, waits, and exits. With
+    `every_gpu`, the default is a rank for each GPU instead of a single rank.
+    """
     if flags.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", str(flags.local_rank))
     launched = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
     node = int(os.environ.get("RANK", 0))
     if not launched:
-        os.environ.update(_meeting_place(flags))
+        os.environ.update(_rendezvous_variables(flags))
     adopt_launcher()
     if flags.gpu is not None:
         _keep_one_gpu(flags)
@@ -46,9 +50,8 @@ def become_a_rank(flags: argparse.Namespace, command: Sequence[str], *, every_gp
     started = int(os.environ["WORLD_SIZE"])
     if launched or here > 1:
         if flags.num_gpus not in (None, here):
-            raise UserError(
-                f"--num_gpus is {flags.num_gpus}, but the launcher has started {here} here. Tell it instead."
-            )
+            problem = f"--num_gpus is {flags.num_gpus}, but the launcher has started {here} here."
+            raise UserError(f"{problem} Give the number to the launcher instead.")
         return
     # Slurm or MPI may have started one process for each machine.
     node = int(os.environ["RANK"]) if started > 1 else node
@@ -62,7 +65,8 @@ def visible_gpus() -> int:
     return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
 
 
-def _meeting_place(flags: argparse.Namespace) -> dict[str, str]:
+def _rendezvous_variables(flags: argparse.Namespace) -> dict[str, str]:
+    """Returns MASTER_ADDR and MASTER_PORT, as far as the flags give them."""
     host, port = None, flags.port
     if flags.dist_url not in (None, "auto", "env://"):
         with suppress(ValueError):
@@ -102,7 +106,7 @@ def _start_ranks(command: Sequence[str], count: int, nodes: int, node: int) -> N
 
 
 def _supervise(command: Sequence[str], ranks: range) -> NoReturn:
-    """Unlike the torchrun command, this gives a save all the time that it needs, and ends with the ranks' status."""
+    """Runs the ranks and exits with their status. Unlike the torchrun command, it sets no time limit on a save."""
     from torch.distributed import TCPStore
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
@@ -111,16 +115,15 @@ def _supervise(command: Sequence[str], ranks: range) -> NoReturn:
     if 0 < (gpus := visible_gpus()) < len(ranks):
         raise UserError(f"--num_gpus is {len(ranks)}, but this machine shows {gpus} GPUs.")
     if "MASTER_PORT" not in os.environ:
-        # Held here, the free port cannot go to another job while the ranks start.
+        # This process keeps the port open, so that no other job can take it while the ranks start.
         store = TCPStore(os.environ["MASTER_ADDR"], 0, is_master=True, wait_for_workers=False)
         os.environ.update(MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True")
     os.environ.update(TORCHELASTIC_RUN_ID="dstrain", TORCHELASTIC_RESTART_COUNT="0")
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM"
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     # The ranks run this very copy of dstrain, whatever the working directory holds.
-    program = (
-        f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); from dstrain.cli.main import main; main()"
-    )
+    root = str(Path(__file__).parents[2])
+    program = f"import sys; sys.path.append({root!r}); from dstrain.cli.main import main; main()"
     context = start_processes(
         "dstrain",
         sys.executable,

@@ -47,7 +47,7 @@ def main() -> None:
 
 
 def _collect_garbage_seldom(command: str) -> None:
-    """Going through the millions of objects that imports make would take a third of a short command's time."""
+    """Skips most garbage collection, in which a short command would spend a third of its time on imported objects."""
     atexit.register(gc.freeze)
-    if command != "train":  # whose garbage may hold large tensors
+    if command != "train":  # a training run's garbage may hold large tensors
         gc.set_threshold(20_000)

@@ -20,7 +20,7 @@ def main(arguments: Sequence[str]) -> None:
     from dstrain.data.images.list_file import ImageList
     from dstrain.data.images.pack import pack
     from dstrain.data.images.tar import WebDataset
-    from dstrain.report.console import LOGGER, start_logging, work_bar
+    from dstrain.report.console import LOGGER, progress_bar, start_logging
 
     start_logging()
     source: Path = flags.source
@@ -31,7 +31,7 @@ def main(arguments: Sequence[str]) -> None:
         images = ImageList(file=source, root=flags.root)
     else:
         images = ImageFolder(root=source)
-    with work_bar(f"Packing {len(images):,} images") as progress:
+    with progress_bar(f"Packing {len(images):,} images") as progress:
         unreadable = pack(
             images, flags.output, max_side=flags.max_side, workers=flags.num_workers or "auto", progress=progress
         )

@@ -1,29 +1,21 @@
-"""`dstrain plan`: the memory of each layout, for this machine or for a cluster that is not at hand."""
+"""`dstrain plan`: predicts the memory of each layout, for this machine or for a cluster that the flags describe."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dstrain.cli.flags import Parser, find_targets_here, positive
-from dstrain.cli.request import is_operand
+from dstrain.cli.flags import Parser, add_cwd_to_path, positive
+from dstrain.cli.request import parse_with_config
 
 
 def main(arguments: Sequence[str]) -> None:
     usage = "%(prog)s --config_file FILE [--gpus N --gpu_memory SIZE] [dotted.key value ...]"
     parser = Parser("plan", "Show the layout, micro-batch and recomputation that a run would choose.", usage)
-    parser.add_argument("--config_file", metavar="FILE", help="a YAML file, its URL, or a name from `dstrain recipes`")
-    parser.add_argument("--trust_config", action="store_true", help="let a config at a URL name any target")
     parser.add_argument("--gpus", type=positive, metavar="N", help="in the whole cluster (default: this machine's)")
     parser.add_argument("--gpu_memory", type=size, metavar="SIZE", help="of each GPU, such as 80GiB")
     parser.add_argument("--host_memory", type=size, metavar="SIZE", help="for each GPU (default: twice its own)")
     parser.add_argument("--cpu_ranks", type=positive, default=1, metavar="N", help="on this machine, if it has no GPU")
-    flags, overrides = parser.parse_with_overrides(arguments, is_operand)
-    if len(given := list(filter(None, [flags.config_file, *flags.operands]))) != 1:
-        parser.error("give one --config_file.")
-
-    from dstrain.config.loading import load_config
-
-    config = load_config(given[0], overrides, trusted=flags.trust_config)
+    flags, config = parse_with_config(parser, arguments)
 
     os.environ["DS_ACCELERATOR"] = "cpu"  # nothing runs on a GPU, and DeepSpeed would announce what it finds
     import torch
@@ -32,7 +24,7 @@ def main(arguments: Sequence[str]) -> None:
     from dstrain.solver.planning.forecast import describe, forecast
     from dstrain.solver.planning.hardware import imagined_hardware, this_hardware
 
-    find_targets_here()
+    add_cwd_to_path()
     start_logging()
     here, limit = torch.cuda.device_count(), config.solver.memory_limit
     if flags.gpus or flags.gpu_memory or here:

@@ -1,10 +1,10 @@
-"""`dstrain predict`: a trained run applied to a user's files or text, with no launcher."""
+"""`dstrain predict`: applies a trained model to files or text. It needs no launcher."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from dstrain.cli.flags import Parser, find_targets_here, parse_value
+from dstrain.cli.flags import Parser, add_cwd_to_path, parse_value
 
 _OPTION = re.compile(r"--([a-z_][\w.]*)(?:=(.*))?", re.DOTALL)
 
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> None:
     from dstrain.inference.prediction import predict
     from dstrain.report.console import start_logging
 
-    find_targets_here()
+    add_cwd_to_path()
     start_logging(quiet=True)
     for line in predict(flags.run, flags.load_path, flags.inputs, Path(flags.output), options, flags.trust_config):
         print(line, flush=True)

@@ -1,4 +1,4 @@
-"""The process of one rank, from its start to its exit status."""
+"""Sets up the process of one rank."""
 
 import gc
 import os
@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from dstrain.cli.flags import find_targets_here
+from dstrain.cli.flags import add_cwd_to_path
 from dstrain.config.secrets import hide_in_text
 from dstrain.distributed.launchers import rank_variables
 from dstrain.errors import UserError
 
 if TYPE_CHECKING:
-    from dstrain.distributed.watchdog import Job
+    from dstrain.distributed.watchdog import JobMonitor
 
 
 @contextmanager
@@ -38,26 +38,18 @@ def starting() -> Iterator[None]:
     gc.enable()
 
 
-@contextmanager
-def running(job: "Job") -> Iterator[None]:
-    """A context for the job's work. Any error is reported once, and ends all ranks."""
-    try:
-        yield
-    except BaseException as error:
-        job.fail(error)
-
-
-def start_job(*, owns_process: bool = True) -> "Job":
-    from dstrain.distributed.watchdog import Job
+def start_job(*, owns_process: bool = True) -> "JobMonitor":
+    """Joins the other ranks, starts DeepSpeed and logging, and returns this rank's monitor."""
+    from dstrain.distributed.watchdog import JobMonitor
     from dstrain.engine.heap import keep_freed_memory
     from dstrain.engine.start import start_ranks
     from dstrain.report.console import start_logging
 
-    find_targets_here()
+    add_cwd_to_path()
     keep_freed_memory()
     start_ranks()
     start_logging()
-    return Job(owns_process=owns_process)
+    return JobMonitor(owns_process=owns_process)
 
 
 def _first_on_this_machine() -> bool:

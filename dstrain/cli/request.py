@@ -1,4 +1,4 @@
-"""From the arguments of `dstrain train` to a request and a checked config. Nothing here imports torch."""
+"""Turns the arguments of `dstrain train` into a request and a checked config. Nothing here imports torch."""
 
 import argparse
 import os
@@ -29,9 +29,8 @@ def parser() -> Parser:
     usage = "%(prog)s --config_file FILE [flags] [dotted.key value | dotted.key=value ...]"
     parser = Parser("train", "Train or evaluate a model as a YAML file describes.", usage)
     parser.epilog = "The flags of other trainers work too, or say what to use instead."
+    parser.add_config_flags()
     add = parser.add_argument
-    add("--config_file", metavar="FILE", help="a YAML file, its URL, or a name from `dstrain recipes`")
-    add("--trust_config", action="store_true", help="let a config at a URL name any target")
     add("--output", metavar="DIR", help="the parent of run folders (default: OUTPUT), or s3://bucket/runs")
     add("--name", help="the run's folder (default: the config's name)")
     add("--timestamp", action="store_true", help="put the date and time before the name")
@@ -60,7 +59,7 @@ def parser() -> Parser:
 
 
 def read_flags(arguments: Sequence[str]) -> tuple[argparse.Namespace, Overrides]:
-    """The flags in dstrain's own spelling. `notes` on them has a line for each flag that is not needed."""
+    """Parses flags and overrides, after translating other trainers' flags. `flags.notes` lists the unneeded ones."""
     reader = parser()
     words, notes = translate(arguments, reader.flag_names)
     flags, overrides = reader.parse_with_overrides(words, is_operand)
@@ -91,7 +90,7 @@ def complete(request: Request) -> Request:
 
 
 def read_config(request: Request, overrides: Overrides, tree: dict[str, Any] | None = None) -> tuple[Request, "Config"]:
-    """The config, and the request with its default name, which is the config's. `tree` takes the place of a file."""
+    """Loads the config, and names the run after it unless the request has a name. `tree` takes the place of a file."""
     from dstrain.compat.omnet_params import from_omnet_params, is_omnet_params
     from dstrain.config.files import locate
     from dstrain.config.loading import finish_config, read_tree, with_bases
@@ -116,8 +115,20 @@ def read_config(request: Request, overrides: Overrides, tree: dict[str, Any] | N
     return replace(request, name=request.name or name), config
 
 
+def parse_with_config(parser: Parser, arguments: Sequence[str]) -> tuple[argparse.Namespace, "Config"]:
+    """Parses the arguments of a command that only reads a config, such as `dstrain plan`, and loads that config."""
+    parser.add_config_flags()
+    flags, overrides = parser.parse_with_overrides(arguments, is_operand)
+    files = list(filter(None, [flags.config_file, *flags.operands]))
+    if len(files) != 1:
+        parser.error("give one config file, with or without --config_file.")
+    from dstrain.config.loading import load_config
+
+    return flags, load_config(files[0], overrides, trusted=flags.trust_config)
+
+
 def is_operand(word: str) -> bool:
-    """Whether a word is a file, a URL or a recipe, and so no key of an override."""
+    """Whether a word is a file, a URL or a recipe, rather than the key of an override."""
     if "/" in word.partition("=")[0]:
         return True
     return "=" not in word and (word.lower().endswith(_CONFIG_SUFFIXES + _WEIGHTS_SUFFIXES) or bool(find_recipe(word)))
@@ -149,12 +160,13 @@ def _with_folder(request: Request) -> Request:
 
 
 def _resuming_in_place(request: Request, checkpoint: str) -> Request:
+    """Turns --resume_from into --auto_resume in the checkpoint's own run folder."""
     from dstrain.checkpoint.location import Location
     from dstrain.checkpoint.store import CheckpointStore, checkpoints_at
 
     path, otherwise = Location.parse(checkpoint), "--load_path starts a new run from its weights"
     if not (found := checkpoints_at(path)):
-        problem = f"is no checkpoint of dstrain's. {otherwise}" if path.exists() else "does not exist"
+        problem = f"is not a dstrain checkpoint. {otherwise}" if path.exists() else "does not exist"
         raise UserError(f"{path} {problem}.")
     run = found[0].parent.parent
     if found[0].name != next((CheckpointStore(run).folder(step).name for step in CheckpointStore(run).steps()), None):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from dstrain.cli.doctor import check_installation
-from dstrain.cli.launch import STOPPED, become_a_rank, visible_gpus
-from dstrain.cli.rank import running, start_job, starting
+from dstrain.cli.launch import STOPPED, launch_ranks, visible_gpus
+from dstrain.cli.rank import start_job, starting
 from dstrain.cli.request import read_config, read_flags, request_from
 
 
@@ -20,11 +20,11 @@ def main(arguments: Sequence[str]) -> NoReturn:
         if config and config.solver.memory_limit:
             # Such a run hands freed memory back, and huge pages make taking it again cheaper. torch reads this once.
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-        become_a_rank(flags, ["train", *arguments], every_gpu=not config)
+        launch_ranks(flags, ["train", *arguments], every_gpu=not config)
         job = start_job()
         from dstrain.solver.run import run  # it imports DeepSpeed, which must first be told the device
 
-    with running(job):
+    with job.ending_on_error():
         _log_hints(flags)
         if flags.test_gpu:
             check_installation(str(request.output), job)

@@ -7,11 +7,13 @@ from dstrain.errors import UserError
 
 
 class Row(NamedTuple):
+    """How dstrain treats one flag of another trainer."""
+
     spellings: str
-    """Separated by commas. After a flag, a word in capitals is any value, and other words are its choices."""
+    """The flag's spellings, separated by commas. A word in capitals stands for any value, and a|b for a choice."""
     kind: Literal["own", "means", "needless", "refused"]
     text: str
-    """For `means` the words that replace the flag, and otherwise a line for the user."""
+    """For the kind `means`, the words that replace the flag. For the others, a message for the user."""
 
 
 _DETECTED = "dstrain finds its launcher by itself, and --num_gpus starts ranks without one"
@@ -56,7 +58,7 @@ TABLE = [
 
 
 def translate(arguments: Sequence[str], own_flags: Collection[str]) -> tuple[list[str], list[str]]:
-    """The arguments in dstrain's spelling, and a note for each flag that it can do without."""
+    """Returns the arguments in dstrain's spelling, and a note for each flag that is not needed."""
     translated, notes, rest, dashed_keys = [], [], list(arguments), False
     while rest:
         word = rest.pop(0)
@@ -83,7 +85,7 @@ def translate(arguments: Sequence[str], own_flags: Collection[str]) -> tuple[lis
 
 
 def translate_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
-    """The keywords of `dstrain.train` in dstrain's spelling, and the overrides that some of them stand for."""
+    """Returns the keywords of `dstrain.train` in dstrain's spelling, and the overrides that some of them stand for."""
     own, overrides = {}, list[tuple[str, Any]]()
     for name, value in keywords.items():
         row, _ = _find(f"--{name}", "" if isinstance(value, bool) else str(value))
@@ -99,7 +101,7 @@ def translate_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], list[t
 
 
 def _find(flag: str, following: str) -> tuple[Row | None, bool]:
-    """The first row that fits, and whether its flag takes a value."""
+    """Returns the first matching row, and whether its flag takes a value."""
     for row in TABLE:
         for spelling in row.spellings.split(", "):
             name, _, value = spelling.partition(" ")

@@ -1,4 +1,4 @@
-"""The flat params.json of OMNet's own trainer, as a config."""
+"""Converts the flat params.json of OMNet's own trainer to a config."""
 
 import math
 import re
@@ -30,7 +30,7 @@ def is_omnet_params(tree: Any) -> bool:
 
 
 def from_omnet_params(params: dict[str, Any], origin: str) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
-    """A config, and the overrides that complete it."""
+    """Returns a config, and the overrides that complete it."""
     origin, known = hide_in_text(origin), [*_PLAIN, *_OF_PAIRS, *_COMBINED, *_UNUSED]
     for key in params.keys() - known:
         raise UserError(f"{origin}: unknown key '{key}'. {suggest(str(key), known)}")

@@ -1,4 +1,4 @@
-"""From what each rank has to say to one account of why a job ends."""
+"""Turns the ranks' reports into one explanation of why a job failed."""
 
 import errno
 import re
@@ -19,31 +19,35 @@ _NO_HOST_MEMORY = re.compile(r"can(no|')t allocate memory|std::bad_alloc|can't s
 
 @dataclass(frozen=True)
 class RankReport:
-    kind: Literal["mistake", "fault", "crash", "lost peer", "waiting"]
+    """What one rank knows when a job fails."""
+
+    kind: Literal["user error", "run error", "crash", "lost peer", "waiting"]
     text: str
-    """The error or, of a rank that has none, the place where it is."""
+    """The error's message or, for a rank without an error, its current stack."""
     collectives: int = 0
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a job ends, and with which exit status."""
+
     message: str
     status: int = 1
     grace_seconds: float = 0.0
-    """How long a save in flight may go on, which needs every rank alive."""
+    """How long a running save may continue. It is 0 if a rank is gone, because a save needs all ranks."""
 
 
 def report_error(error: BaseException) -> RankReport:
+    """Classifies an exception. Errors with a known cause are reported without a traceback."""
     if isinstance(error, UserError):
-        return RankReport("mistake", hide_in_text(str(error)))
+        return RankReport("user error", hide_in_text(str(error)))
     if isinstance(error, RunError) or (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
-        return RankReport("fault", hide_in_text(str(error)))
+        return RankReport("run error", hide_in_text(str(error)))
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_HOST_MEMORY.search(str(error)):
-        return RankReport("fault", _out_of_memory(error))
+        return RankReport("run error", _out_of_memory(error))
     from_network = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
-    return RankReport(
-        "lost peer" if from_network else "crash", hide_in_text("".join(traceback.format_exception(error)))
-    )
+    trace = hide_in_text("".join(traceback.format_exception(error)))
+    return RankReport("lost peer" if from_network else "crash", trace)
 
 
 def _out_of_memory(error: BaseException) -> str:
@@ -57,20 +61,20 @@ def _out_of_memory(error: BaseException) -> str:
     )
 
 
-def judge(testimonies: dict[int, RankReport], world_size: int, stall_seconds: float) -> Failure:
-    silent = [rank for rank in range(world_size) if rank not in testimonies]
+def diagnose(reports: dict[int, RankReport], world_size: int, stall_seconds: float) -> Failure:
+    """Picks the most likely cause: a known error, then a crash, a dead rank, a lost connection, and last a stall."""
+    silent = [rank for rank in range(world_size) if rank not in reports]
     grace = 0.0 if silent else SAVE_GRACE_SECONDS
-    by_kind = {testimony.kind: (rank, testimony) for rank, testimony in sorted(testimonies.items(), reverse=True)}
-    for kind, status in [("mistake", 2), ("fault", 1)]:
+    by_kind = {report.kind: (rank, report) for rank, report in sorted(reports.items(), reverse=True)}
+    for kind, status in [("user error", 2), ("run error", 1)]:
         if kind in by_kind:
             return Failure(by_kind[kind][1].text, status, grace)
     if silent and "crash" not in by_kind:
-        return Failure(
-            f"Rank {', '.join(map(str, silent))} died or froze. Out of memory is the usual cause of a death."
-        )
+        lost = ", ".join(map(str, silent))
+        return Failure(f"Rank {lost} died or froze. Out of memory is the usual cause of a death.")
     if raised := by_kind.get("crash") or by_kind.get("lost peer"):
         return Failure(f"Rank {raised[0]} failed:\n{raised[1].text.rstrip()}", 1, grace)
-    rank, last = min(testimonies.items(), key=lambda item: item[1].collectives)
+    rank, last = min(reports.items(), key=lambda item: item[1].collectives)
     return Failure(
         f"The job stalled: no rank made progress for {stall_seconds:g} s (solver.stall_timeout). "
         f"Rank {rank} is furthest behind, at:\n{last.text.rstrip()}"

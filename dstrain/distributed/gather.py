@@ -1,4 +1,4 @@
-"""Joining the tensors of all ranks."""
+"""Collectives that combine the rows of all ranks."""
 
 import torch.distributed as dist
 from torch import Tensor
@@ -7,7 +7,7 @@ from dstrain.distributed import ranks
 
 
 def gather(tensor: Tensor) -> Tensor:
-    """All ranks' tensors of one shape, joined along the first dimension, without a gradient."""
+    """Concatenates all ranks' tensors along the first dimension, without a gradient. Their shapes must be equal."""
     tensor = tensor.detach()
     if ranks.world_size() == 1:
         return tensor
@@ -17,12 +17,15 @@ def gather(tensor: Tensor) -> Tensor:
 
 
 def scatter_to_all(table: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    """Overwrite `table` with every rank's `values` at its `rows`, which no other rank has, and zeros elsewhere."""
+    """Fills `table` on all ranks with each rank's `values` at its `rows`, and with zeros elsewhere.
+
+    No two ranks may give the same row.
+    """
     table.zero_()[rows] = values
     return ranks.all_sum(table)
 
 
 def own_run(count: int) -> tuple[int, int]:
-    """Where this rank's `count` rows begin among those of all ranks, and how many there are in all."""
+    """Given this rank's number of rows, returns the index of its first row among all ranks' rows, and their total."""
     counts = ranks.gather_objects(count)
     return sum(counts[: ranks.rank()]), sum(counts)

@@ -1,4 +1,4 @@
-"""From the variables of Slurm, MPI or the `deepspeed` command to those that torch.distributed reads."""
+"""Translates the environment variables of Slurm, MPI and the `deepspeed` command into torch.distributed's."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from dstrain.errors import UserError
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = "29500"
-# Below the ports that the system hands out by itself.
+# These lie below the ephemeral ports, which the system may give to any program.
 _JOB_PORTS = range(10_000, 29_000)
 _NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _MPI_NAMES = [
@@ -24,7 +24,7 @@ Environment = Mapping[str, str]
 
 
 def adopt_launcher() -> None:
-    """Afterwards the environment describes this rank as torchrun would. Without a launcher it is the only one."""
+    """Sets this rank's environment variables as torchrun would. Without a launcher it is the only rank."""
     os.environ.update(rank_variables(os.environ))
 
 
@@ -43,7 +43,7 @@ def local_ranks() -> int:
 
 
 def first_host(node_list: str) -> str:
-    """Of Slurm's short form, such as gpu[07-09,12],login1."""
+    """Returns the first host of a Slurm node list, such as gpu07 for gpu[07-09,12],login1."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]
 
 
@@ -65,10 +65,8 @@ def _from_slurm(env: Environment) -> dict[str, str] | None:
     # A batch script has a task's variables too, though nobody has started the other tasks.
     if not size or "SLURM_PROCID" not in env or ("SLURM_TASK_PID" in env and not step):
         return None
-    rank, hosts = (
-        int(env["SLURM_PROCID"]),
-        _first_of(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"),
-    )
+    rank = int(env["SLURM_PROCID"])
+    hosts = _first_of(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     if runs := re.findall(r"(\d+)(?:\(x(\d+)\))?", _first_of(env, "SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE")):
         here = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))][int(env.get("SLURM_NODEID", 0))]
     else:
@@ -86,7 +84,7 @@ def _variables(env: Environment, numbers: list[int], first_node: str | None, job
 
 
 def _port_of_deepspeed_job(env: Environment) -> dict[str, str]:
-    """The command gives every job one default port, at which the ranks of two jobs on a machine would mix."""
+    """Replaces the `deepspeed` command's default port, which two jobs on one machine would otherwise share."""
     if env.get("CROSS_SIZE") == "1" and env.get("MASTER_PORT") == DEFAULT_PORT:
         with suppress(psutil.Error):
             for ancestor in psutil.Process().parents():

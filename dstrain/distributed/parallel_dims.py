@@ -27,6 +27,6 @@ class ParallelDims:
 
     def own_share(self, items: Sequence[T]) -> Sequence[T]:
         """This rank's consecutive part of `items`."""
-        return items[
-            self.data_rank * len(items) // self.data_size : (self.data_rank + 1) * len(items) // self.data_size
-        ]
+        start = self.data_rank * len(items) // self.data_size
+        stop = (self.data_rank + 1) * len(items) // self.data_size
+        return items[start:stop]

@@ -1,4 +1,4 @@
-"""Collective operations. Without a process group they act as one rank would."""
+"""Collective operations that also work in a single process, without a process group."""
 
 import functools
 from collections.abc import Callable
@@ -27,7 +27,10 @@ def world_size() -> int:
 
 @functools.cache
 def host_group(purpose: str, /) -> Any:
-    """A group for CPU tensors, which does not wait for the GPU. Each thread needs a purpose of its own."""
+    """Returns a gloo group for CPU tensors, which does not wait for the GPU.
+
+    Threads must not share a group, so each passes its own `purpose`.
+    """
     return dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 
@@ -36,21 +39,21 @@ def group_for(tensor: torch.Tensor) -> Any:
 
 
 def all_sum(tensor: torch.Tensor) -> torch.Tensor:
-    """Sum over the ranks, in place."""
+    """Sums `tensor` over the ranks, in place."""
     if world_size() > 1:
         dist.all_reduce(tensor, group=group_for(tensor))
     return tensor
 
 
 def broadcast(tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
-    """Take one rank's values, in place."""
+    """Overwrites `tensor` with the values of rank `source`."""
     if world_size() > 1:
         dist.broadcast(tensor, source, group=group_for(tensor))
     return tensor
 
 
 def sum_numbers(numbers: dict[str, float]) -> dict[str, float]:
-    """Sum each number over the ranks, which must all give the same names."""
+    """Sums each number over the ranks, which must all give the same names."""
     return start_sum(numbers)()
 
 
@@ -69,8 +72,8 @@ def start_sum(numbers: dict[str, float]) -> Callable[[], dict[str, float]]:
     return result
 
 
-def extremes(value: int, seconds: float) -> tuple[int, int] | None:
-    """The lowest and the highest value of all ranks, or None if some do not answer in time."""
+def min_and_max(value: int, seconds: float) -> tuple[int, int] | None:
+    """Returns the lowest and the highest `value` of all ranks, or None if some do not answer within `seconds`."""
     if world_size() == 1:
         return value, value
     both = torch.tensor([-value, value])
@@ -86,7 +89,7 @@ def extremes(value: int, seconds: float) -> tuple[int, int] | None:
 
 
 def gather_objects(value: T, purpose: str = TRAINING) -> list[T]:
-    """Every rank's value, on every rank."""
+    """Returns the list of every rank's value."""
     if world_size() == 1:
         return [value]
     values = [value] * world_size()
@@ -95,7 +98,7 @@ def gather_objects(value: T, purpose: str = TRAINING) -> list[T]:
 
 
 def gather_on_first(value: T, purpose: str = TRAINING) -> list[T]:
-    """Every rank's value on rank 0, and an empty list elsewhere."""
+    """Returns the list of every rank's value on rank 0, and an empty list on the others."""
     if world_size() == 1:
         return [value]
     values = [value] * world_size() if rank() == 0 else None
@@ -104,7 +107,7 @@ def gather_on_first(value: T, purpose: str = TRAINING) -> list[T]:
 
 
 def from_first(value: T, purpose: str = TRAINING) -> T:
-    """Rank 0's value, on every rank."""
+    """Returns rank 0's value on every rank."""
     box = [value]
     if world_size() > 1:
         dist.broadcast_object_list(box, 0, group=host_group(purpose))
@@ -116,7 +119,7 @@ def barrier() -> None:
 
 
 def collectives_started(only_nccl: bool = False) -> int:
-    """A count that is lowest on the rank for which the others wait."""
+    """Counts the collectives that this rank has started. In a stall, the rank with the fewest holds the others up."""
     if world_size() == 1:
         return 0
     groups: Any = dist.distributed_c10d._world.pg_map  # DeepSpeed makes groups of its own

@@ -1,4 +1,4 @@
-"""Requests to stop: signals, and the death of a launcher that does not pass them on."""
+"""Detects requests to stop: a signal, or the death of a launcher that does not forward signals."""
 
 import os
 import signal
@@ -13,12 +13,14 @@ from dstrain.errors import STOP_SIGNALS
 
 
 def handle_stop_signals(handler: Callable[..., None]) -> dict[int, Any]:
-    """Returns the handlers that were there before. Under nohup, a hang-up stays ignored."""
+    """Installs `handler` for the stop signals, and returns the previous handlers. Under nohup, SIGHUP stays ignored."""
     numbers = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
     return {number: signal.signal(number, handler) for number in numbers}
 
 
 class StopRequests:
+    """Sets `requested` when the job should save and stop. If `interactive`, a second Ctrl-C interrupts at once."""
+
     def __init__(self, *, interactive: bool = False) -> None:
         self.requested, self._interactive = False, interactive
         self.last_signal: int | None = None
@@ -27,12 +29,11 @@ class StopRequests:
         self._siblings: list[psutil.Process] = []
         with suppress(psutil.Error):
             self._find_launchers()
-            self._siblings = (
-                [p for p in self._launchers[0].children() if "RANK" in p.environ()] if self._launchers else []
-            )
+            if self._launchers:
+                self._siblings = [child for child in self._launchers[0].children() if "RANK" in child.environ()]
 
     def listen(self) -> None:
-        """Until this is called there is nothing to save, and a signal ends the process at once."""
+        """Starts to catch signals. Before this there is nothing to save, so a signal ends the process at once."""
         if threading.current_thread() is threading.main_thread():
             self._earlier_handlers = handle_stop_signals(self._request) | self._earlier_handlers
 
@@ -46,7 +47,7 @@ class StopRequests:
             self.requested = True
 
     def sibling_is_gone(self) -> bool:
-        """Gloo raises when a rank dies, but NCCL may just wait for it."""
+        """Whether another rank on this machine has died. Gloo would raise an error, but NCCL may just wait."""
         return any(map(_is_gone, self._siblings))
 
     def _request(self, number: int, frame: object) -> None:
@@ -55,20 +56,21 @@ class StopRequests:
         self.requested, self.last_signal = True, number
 
     def _find_launchers(self) -> None:
-        """The `deepspeed` command starts a launcher, which starts the ranks. Killed, the command tells neither."""
+        """Finds the processes whose death means that the job should stop.
+
+        The `deepspeed` command starts a launcher, which starts the ranks. If the command is killed, neither is told.
+        """
         parent = psutil.Process(os.getppid())
         if "TORCHELASTIC_RUN_ID" in os.environ or "OMPI_COMM_WORLD_RANK" in os.environ:
             self._launchers = [parent]
         elif "deepspeed.launcher.launch" in parent.cmdline():
             self._launchers = [parent]
             command = psutil.Process(parent.ppid())
-            if any(
-                os.path.basename(word) in ("deepspeed", "ds", "deepspeed.launcher.runner")
-                for word in command.cmdline()[:4]
-            ):
+            programs = {os.path.basename(word) for word in command.cmdline()[:4]}
+            if programs & {"deepspeed", "ds", "deepspeed.launcher.runner"}:
                 self._launchers.append(command)
             else:
-                # A shell shares its child's session. An adoptive parent does not: the command has died already.
+                # A parent in another session has adopted the launcher, so the command has already died.
                 self.requested = os.getsid(parent.pid) not in (parent.pid, os.getsid(command.pid))
 
 

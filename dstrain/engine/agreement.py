@@ -1,4 +1,4 @@
-"""Lets the ranks find out that they have parted ways, before a collective would hang or mix up their data."""
+"""Detects that the ranks have diverged, before a collective would hang or mix up their data."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -14,55 +14,55 @@ from dstrain.errors import RunError, UserError, first_line
 _OUT_OF_MEMORY, _END = -2, -1
 _LONGEST_WAIT_AFTER_FAILURE = 60
 _REMEMBERED_CALLS = 200_000
+_NO_CPU_MEMORY = "DefaultCPUAllocator: can't allocate memory"
 
 
 class OutOfMemoryEverywhereError(Exception):
     """Some rank ran out of memory. Every rank raises this, and none is left in a collective."""
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator: can't allocate memory" in str(error)
-
-
 @contextmanager
 def sharing_out_of_memory() -> Iterator[None]:
-    """Tells the other ranks if this one runs out of memory. They hear of it at their next `check_memory`."""
+    """A context that tells the other ranks if this one runs out of memory. They raise at their next `check_memory`."""
     try:
         yield
     except RuntimeError as error:
-        if is_out_of_memory(error) and ranks.extremes(_OUT_OF_MEMORY, _LONGEST_WAIT_AFTER_FAILURE):
+        out_of_memory = isinstance(error, torch.OutOfMemoryError) or _NO_CPU_MEMORY in str(error)
+        if out_of_memory and ranks.min_and_max(_OUT_OF_MEMORY, _LONGEST_WAIT_AFTER_FAILURE):
             raise _shared_failure(first_line(error)) from None
         raise
     check_memory()
 
 
 def check_memory() -> None:
-    _all_give(_END, ranks.TIMEOUT.total_seconds())
+    """Waits for all ranks, and raises if any has run out of memory."""
+    _all_agree(_END, ranks.TIMEOUT.total_seconds())
 
 
-def _all_give(value: int, seconds: float) -> bool:
-    found = ranks.extremes(value, seconds)
+def _all_agree(value: int, seconds: float) -> bool:
+    """Whether all ranks call this with the same `value` within `seconds`."""
+    found = ranks.min_and_max(value, seconds)
     if found and found[0] == _OUT_OF_MEMORY:
         raise _shared_failure("Another rank ran out of memory.")
     return found == (value, value)
 
 
 def _shared_failure(cause: str) -> Exception:
-    """NCCL only queues a collective, so a rank may have gone past one that the failed rank never joined."""
+    """Returns the error to raise. The ranks can retry only if all have queued the same number of NCCL collectives."""
     if len(set(ranks.gather_objects(ranks.collectives_started(only_nccl=True)))) == 1:
         return OutOfMemoryEverywhereError(cause)
     return RunError(f"{cause} The ranks cannot start again together. Set solver.memory_limit below a GPU's memory.")
 
 
 class CallOrder:
-    """Under ZeRO-3 a call of a module gathers its weights, so all ranks must call the same modules in the same order.
+    """Checks that all ranks call the same modules in the same order, as ZeRO-3 needs to gather their weights.
 
-    The ranks compare a call only the first time that it follows the calls before it, or where passes have differed
-    before. So a model that always takes the same way is checked in its first pass, and never waits again.
+    The sequences of calls seen so far form a tree. The ranks compare a call only if it is new, or at a fork of the
+    tree. So a model that always takes the same path is checked in its first pass, and never waits again.
     """
 
     def __init__(self, task: nn.Module, seconds: float) -> None:
-        """A rank waits `seconds` for the others, which do not answer if they went the known way."""
+        """A rank waits up to `seconds` for the others, which do not answer if they took a known path."""
         self._seconds, self._calls = seconds, 0
         self._known: dict[Hashable, dict[int, Any]] = {}
         self._here: dict[int, Any] | None = None
@@ -72,7 +72,7 @@ class CallOrder:
 
     @contextmanager
     def forward_pass(self, kind: Hashable) -> Iterator[None]:
-        """Passes of one `kind` are expected to be alike."""
+        """A context for one forward pass. Each `kind` of pass has its own tree of calls."""
         if self._calls > _REMEMBERED_CALLS:
             self._known, self._calls = {}, 0
         self._here = self._known.setdefault(kind, {})
@@ -83,7 +83,7 @@ class CallOrder:
     def _call(self, number: int, name: str, *hook_arguments: Any) -> None:
         if (here := self._here) is None:
             return
-        if here.keys() != {number} and not _all_give(number, self._seconds):
+        if here.keys() != {number} and not _all_agree(number, self._seconds):
             raise UserError(
                 f"The ranks call different modules in one pass (rank {ranks.rank()} calls {name}), which ZeRO-3 cannot "
                 "gather. Use zero0, zero1 or zero2, or choose only among the layers inside a repeated block."

@@ -1,14 +1,16 @@
-"""Keeping the model's buffers alike on all ranks, and unharmed by skipped updates. DeepSpeed does neither."""
+"""Keeps the model's buffers equal on all ranks, and rolls them back after a skipped update. DeepSpeed does neither."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _take_tensors as buckets_of
 from torch.nn.modules.batchnorm import _NormBase
 
 from dstrain.distributed import ranks
 from dstrain.distributed.parallel_dims import ParallelDims
+
+_BUCKET_BYTES = 2**26
 
 
 class Buffers:
@@ -25,11 +27,11 @@ class Buffers:
         self._good, self._dims = [buffer.clone() for buffer in self.current()], dims
 
     def current(self) -> list[Tensor]:
-        """Looked up each time, because a module may assign a new tensor instead of writing in place."""
+        """Returns the buffers. They are looked up each time, because a module may replace one with a new tensor."""
         return [getattr(module, name) for module, name in self._places]
 
     def synchronise(self) -> None:
-        """Average the running statistics. For all other buffers rank 0's values hold, as under DDP."""
+        """Averages the running statistics over the ranks. All other buffers get rank 0's values, as under DDP."""
         if self._dims.data_size == 1:
             return
         statistics: list[Tensor] = []
@@ -37,16 +39,17 @@ class Buffers:
         for (module, _), buffer in zip(self._places, self.current(), strict=True):
             averaged = isinstance(module, _NormBase) and module.training and buffer.is_floating_point()
             (statistics if averaged else others).append(buffer)
-        together(statistics, lambda flat: ranks.all_sum(flat).div_(self._dims.data_size))
-        together(others, ranks.broadcast)
+        apply_in_buckets(statistics, lambda flat: ranks.all_sum(flat).div_(self._dims.data_size))
+        apply_in_buckets(others, ranks.broadcast)
 
     def remember(self) -> None:
         copy_all(self._good, self.current())
 
     def keep_if(self, applied: bool | Tensor) -> None:
-        """Remember the buffers, or roll them back after a skipped update. A tensor decides that on its device."""
+        """Rolls the buffers back unless the update was applied. If `applied` is a tensor, the device decides."""
         if isinstance(applied, Tensor):
-            for new, old in zip(_by_type(self.current()), _by_type(self._good), strict=True):
+            buckets = buckets_of(self.current(), _BUCKET_BYTES)
+            for new, old in zip(buckets, buckets_of(self._good, _BUCKET_BYTES), strict=True):
                 _unflatten_into(new, _flatten(new).where(applied, _flatten(old)))
         elif not applied:
             copy_all(self.current(), self._good)
@@ -60,17 +63,10 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 @torch.no_grad()
-def together(tensors: Iterable[Tensor], collective: Callable[[Tensor], Tensor]) -> None:
-    """Apply a collective to many tensors in place, with one call for each type."""
-    for group in _by_type(tensors):
-        _unflatten_into(group, collective(_flatten(group)))
-
-
-def _by_type(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    groups = defaultdict(list)
-    for tensor in tensors:
-        groups[tensor.dtype].append(tensor)
-    return list(groups.values())
+def apply_in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], Tensor]) -> None:
+    """Applies a collective to many tensors in place, with one call for each bucket of tensors of one dtype."""
+    for bucket in buckets_of(tensors, _BUCKET_BYTES):
+        _unflatten_into(bucket, collective(_flatten(bucket)))
 
 
 def _flatten(tensors: list[Tensor]) -> Tensor:

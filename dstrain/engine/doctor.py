@@ -6,7 +6,7 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import version
@@ -47,7 +47,7 @@ class Finding:
 
 
 def check_everything(output: Path | None, tick: Callable[[], None]) -> list[tuple[str, Finding]]:
-    """Every rank's findings, each with its topic. Those about a machine come from its first rank."""
+    """Runs the checks, and returns every rank's findings with their topics. One rank checks each machine."""
     device, machine = this_device(), socket.gethostname()
     checks: dict[str, Callable[[], Finding]] = {}
     if os.environ["LOCAL_RANK"] == "0":
@@ -65,17 +65,15 @@ def check_everything(output: Path | None, tick: Callable[[], None]) -> list[tupl
         checks |= {f"{machine} {topic}" if several else topic: check for topic, check in of_machine.items()}
     checks[f"rank {ranks.rank()} products"] = lambda: matrix_products(device)
     checks[f"rank {ranks.rank()} all-reduce"] = lambda: all_reduce(device)
-    return [found for of_rank in ranks.gather_objects(list(_run(checks, tick))) for found in of_rank]
-
-
-def _run(checks: dict[str, Callable[[], Finding]], tick: Callable[[], None]) -> Iterator[tuple[str, Finding]]:
+    findings = []
     for topic, check in checks.items():
         try:
-            yield topic, check()
+            findings.append((topic, check()))
         except (RuntimeError, OSError, ImportError) as error:
             remedy = "Install torch, torchvision and torchcodec in releases that fit each other and the driver."
-            yield topic, Finding("FAIL", first_line(error), remedy)
+            findings.append((topic, Finding("FAIL", first_line(error), remedy)))
         tick()
+    return [found for of_rank in ranks.gather_objects(findings) for found in of_rank]
 
 
 def versions() -> Finding:
@@ -133,9 +131,8 @@ def shared_memory(device: torch.device) -> Finding:
 def offload() -> Finding:
     free = free_host_memory() * ranks.local_ranks()
     billions = free / OFFLOADED_BYTES_PER_PARAMETER / 1e9
-    return Finding(
-        "ok", f"{free / GIB:,.1f} GiB of free memory hold Adam for {billions:.1f} billion parameters at most"
-    )
+    capacity = f"{billions:.1f} billion parameters at most"
+    return Finding("ok", f"{free / GIB:,.1f} GiB of free memory hold Adam for {capacity}")
 
 
 def nvme_offload() -> Finding:
@@ -149,7 +146,10 @@ def nvme_offload() -> Finding:
 
 
 def matrix_products(device: torch.device) -> Finding:
-    """Each row of one factor picks 64 rows of the other, which holds -1, 0 and 1. Any precision gets that exactly."""
+    """Repeats a matrix product whose exact result is known, and measures its speed.
+
+    Each row of one factor sums 64 rows of the other, which holds -1, 0 and 1, so the result is exact in any precision.
+    """
     side, seconds = (8192, 5.0) if device.type == "cuda" else (512, 0.3)
     dtype = DTYPES[name := best_precision(device)]
     generator = torch.Generator(device).manual_seed(ranks.rank())
@@ -164,9 +164,8 @@ def matrix_products(device: torch.device) -> Finding:
     if wrong:
         remedy = "The device is faulty or overheats. Leave it out with CUDA_VISIBLE_DEVICES, and have it looked at."
         return Finding("FAIL", f"{wrong} of {products} were wrong on {device}", remedy)
-    return Finding(
-        "ok", f"{products} exact on {device}, {2 * side**3 * products / elapsed / 1e9:,.0f} GFLOP/s in {name}"
-    )
+    gigaflops = 2 * side**3 * products / elapsed / 1e9
+    return Finding("ok", f"{products} exact on {device}, {gigaflops:,.0f} GFLOP/s in {name}")
 
 
 def all_reduce(device: torch.device) -> Finding:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from dstrain.errors import EvaluationError, StopRequestedError
 
 
 class Ema:
+    """Follows the weights after each optimizer step, and the buffers when `follow_buffers` is called."""
+
     def __init__(self, engine: PartEngine, buffers: Buffers, decay: float) -> None:
         self.engine, self.decay = engine, decay
         self.weights: dict[Tensor, Tensor] = {}
@@ -36,13 +39,12 @@ class Ema:
 
     @contextmanager
     def in_place_of_weights(self) -> Iterator[None]:
+        """A context in which the model has the averaged weights and buffers."""
         self._swap()
         try:
             yield
-        except (
-            StopRequestedError,
-            EvaluationError,
-        ):  # after any other error the ranks are out of step, and a swap would hang
+        except (StopRequestedError, EvaluationError):
+            # After any other error the ranks are out of step, and a swap would hang.
             self._swap()
             raise
         self._swap()
@@ -53,7 +55,7 @@ class Ema:
         self._move([(self.weights[master], master) for master in masters], self.engine.applied)
 
     def _move(self, pairs: list[tuple[Tensor, Tensor]], applied: bool | Tensor) -> None:
-        """A skipped update moves the average by nothing, so the host need not know of it."""
+        """Moves each average towards its live tensor. After a skipped update the share is 0, without a host sync."""
         share: Any = (1 - self.decay) * applied
         if isinstance(share, Tensor):
             shares = {dtype: share.to(dtype) for dtype in {average.dtype for average, _ in pairs}}
@@ -63,11 +65,8 @@ class Ema:
 
     @torch.no_grad()
     def _swap(self) -> None:
-        def pairs() -> Iterator[tuple[Tensor, Tensor]]:
-            yield from ((self.weights[p.master], p.master) for p in self.engine.partitions.opened(write=True))
-            yield from zip(self.buffers, self._live_buffers(), strict=True)
-
-        for average, live in pairs():
+        weights = ((self.weights[p.master], p.master) for p in self.engine.partitions.opened(write=True))
+        for average, live in chain(weights, zip(self.buffers, self._live_buffers(), strict=True)):
             kept = live.clone()
             live.copy_(average)
             average.copy_(kept)

@@ -13,8 +13,8 @@ _SUB_GROUP = 100_000_000
 
 
 @dataclass(frozen=True)
-class Elements:
-    """Counts of one part's parameters."""
+class ParameterCounts:
+    """The numbers of parameter elements in one part of a task, and its number of parameter tensors."""
 
     trained: int
     frozen: int
@@ -24,7 +24,7 @@ class Elements:
     tensors: int
 
     @classmethod
-    def of(cls, module: nn.Module) -> "Elements":
+    def of(cls, module: nn.Module) -> "ParameterCounts":
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in module.parameters()]
         layers = (sum(p.numel() for p in layer.parameters(recurse=False)) for layer in module.modules())
         block = max((sum(p.numel() for p in block.parameters()) for block in repeated_blocks(module)), default=0)
@@ -38,8 +38,10 @@ class Elements:
 
 @dataclass(frozen=True)
 class Footprint:
+    """One rank's memory in bytes, apart from activations."""
+
     resident: int = 0
-    """On the device throughout."""
+    """What stays on the device between updates."""
     gradients: int = 0
     """Whole gradients, which exist from a backward pass to the end of the update."""
     in_pass: int = 0
@@ -47,7 +49,7 @@ class Footprint:
     buffers: int = 0
     """Buckets and prefetched weights."""
     in_step: int = 0
-    """What the optimizer's step needs besides."""
+    """Temporary memory of the optimizer's step."""
     host: int = 0
     saved: int = 0
     """This rank's share of a checkpoint."""
@@ -60,8 +62,8 @@ class Footprint:
         return Footprint(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
-def with_sizes(zero: dict[str, Any], elements: Elements, world_size: int) -> dict[str, Any]:
-    """DeepSpeed's own buffers take gigabytes whatever the model, and keep one of a billion parameters gathered."""
+def with_sizes(zero: dict[str, Any], elements: ParameterCounts, world_size: int) -> dict[str, Any]:
+    """Fills in ZeRO's bucket sizes to suit the model. DeepSpeed's defaults take gigabytes, however small the model."""
     if zero["stage"] < 3:
         return {"reduce_bucket_size": min(elements.total + 1024 * elements.tensors, _LARGEST_BUCKET)} | zero
     sliver = max(elements.total // (16 * world_size), _SMALLEST_BUCKET)
@@ -77,7 +79,7 @@ def with_sizes(zero: dict[str, Any], elements: Elements, world_size: int) -> dic
 
 
 def footprint(
-    elements: Elements,
+    elements: ParameterCounts,
     zero: dict[str, Any],
     world_size: int,
     width: int,
@@ -86,7 +88,11 @@ def footprint(
     ema: bool,
     on_cpu: bool,
 ) -> Footprint:
-    """`width` is the bytes of a working weight, and `slots` the optimizer's fp32 values for each parameter."""
+    """Predicts one rank's memory.
+
+    `width` and `gradient_width` are the bytes of a working weight and of a gradient element. `slots` is the number of
+    fp32 values that the optimizer keeps for each element.
+    """
     zero, trained = with_sizes(zero, elements, world_size), elements.trained
     stage, share, several = zero["stage"], -(-trained // world_size), world_size > 1
     weights, state = width * elements.total, 4 * (slots + ema)
@@ -100,8 +106,9 @@ def footprint(
 
     homes = {"device": 0, "cpu": 0, "nvme": 0}
     optimizer_home = zero.get("offload_optimizer", {}).get("device", "device")
+    on_device = optimizer_home == "device"
     homes[optimizer_home] += (4 + state) * share
-    homes[optimizer_home] += 4 * share if optimizer_home != "device" else gradient_width * share * (stage == 3)
+    homes[optimizer_home] += gradient_width * share * (stage == 3) if on_device else 4 * share
     if stage == 3:
         homes[zero.get("offload_param", {}).get("device", "device")] += weights // world_size
         prefetched = width * min(
@@ -109,11 +116,8 @@ def footprint(
         )
         layer, buffers = 2 * width * elements.largest_layer, (2 * bucket + prefetched) * several
         in_step = 4 * min(zero["sub_group_size"] + elements.largest_layer // world_size, share)
-        return Footprint(
-            homes["device"], 0, layer, buffers, in_step * (optimizer_home == "device"), homes["cpu"], saved
-        )
+        return Footprint(homes["device"], 0, layer, buffers, in_step * on_device, homes["cpu"], saved)
 
-    on_device = optimizer_home == "device"
     gradients = gradient_width * trained if stage == 1 else gradient_width * share * on_device
     layer = (stage == 2 or width < gradient_width) * arriving
     in_step = 4 * share * on_device * (stage == 1 or gradient_width == width)  # an fp32 share is stepped as it is

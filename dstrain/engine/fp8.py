@@ -13,7 +13,7 @@ _ALIGNMENT = 16
 
 
 def use_fp8(blocks: Iterable[nn.Module], *, emulate: bool) -> None:
-    """The blocks' linear layers train in fp8, with a scale for each tensor. They keep their class and parameters."""
+    """Makes the blocks' linear layers train in fp8 with per-tensor scales. They keep their class and parameters."""
     with needing_extra("fp8"):
         from torchao.float8 import Float8LinearConfig
         from torchao.float8.float8_linear import Float8Linear
@@ -30,12 +30,12 @@ def use_fp8(blocks: Iterable[nn.Module], *, emulate: bool) -> None:
 
 
 def _suits(name: str, layer: nn.Module) -> bool:
-    """Adapters are too narrow to gain, and a router's choice of experts is too sensitive."""
+    """Whether a layer should use fp8. LoRA adapters are too narrow to gain, and expert routers too sensitive."""
     if type(layer) is not nn.Linear or "lora_" in name or name.rpartition(".")[2] in ("gate", "router"):
         return False
     return layer.in_features % _ALIGNMENT == layer.out_features % _ALIGNMENT == 0
 
 
 def _forward(layer: nn.Linear, in_fp8: nn.Module, input: Tensor) -> Tensor:
-    """Evaluation stays in bf16, as the exported model will."""
+    """Uses fp8 only while training. Evaluation stays in bf16, like the exported model."""
     return in_fp8(input.bfloat16()) if torch.is_grad_enabled() else nn.Linear.forward(layer, input)

@@ -12,12 +12,12 @@ _PLAIN = (Tensor, nn.Parameter)
 
 
 def make_unit(block: nn.Module) -> None:
-    """Call this before the engine starts. DeepSpeed's hooks then lie around the block, outside any compiled graph."""
+    """Makes ZeRO-3 gather a block as a whole, outside any compiled graph. Call it before the engine starts."""
     set_z3_leaf_module(block, True)
 
 
 def gather_with_their_blocks(module: nn.Module, zero: Any) -> None:
-    """Completes `make_unit` once the engine has started."""
+    """Completes `make_unit` once the engine has started, so that small weights too are gathered with their block."""
     offload, hooked = zero.parameter_offload, [each for each in module.modules() if hasattr(each, "ds_id")]
     units = [each for each in hooked if z3_leaf_module(each)]  # a unit within another has no hooks
     for each in hooked:
@@ -33,7 +33,7 @@ def gather_with_their_blocks(module: nn.Module, zero: Any) -> None:
 
 
 class _ListArguments:
-    """DeepSpeed's hooks hand a module copies of the lists among its arguments. This passes changes to the originals."""
+    """Copies a module's changes to its list arguments back to the caller's lists, as DeepSpeed's hooks pass copies."""
 
     def __init__(self, module: nn.Module) -> None:
         self._originals: list[list[Any]] = []
@@ -69,14 +69,16 @@ class _WeightView(NamedTuple):
 def _without_holding_weights(
     forward: Callable[..., Any], weights: list[Any], fetch: Callable[[], None], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Autograd stores a linear layer's weight as a transposed view, which would keep the gathered copy alive until
-    the backward pass. So such a view is stored as a description, and taken from the copy that is gathered then."""
+    """Calls `forward` so that autograd keeps no reference to the gathered weights.
+
+    Autograd saves a linear layer's weight as a transposed view, which would keep the gathered copy alive until the
+    backward pass. Here only the view's shape and strides are saved, and it is rebuilt from the copy gathered then.
+    """
     by_address = {weight.data_ptr(): weight for weight in weights}
 
     def pack(tensor: Tensor) -> Any:
-        weight = (
-            by_address.get(tensor.data_ptr()) if type(tensor) in _PLAIN and tensor.layout == torch.strided else None
-        )
+        is_plain = type(tensor) in _PLAIN and tensor.layout == torch.strided
+        weight = by_address.get(tensor.data_ptr()) if is_plain else None
         if weight is None or weight.dtype != tensor.dtype or not tensor.numel():
             return tensor.detach(), tensor._version
         return _WeightView(weight, tensor.shape, tensor.stride())

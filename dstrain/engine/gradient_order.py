@@ -17,6 +17,8 @@ from dstrain.errors import UserError
 
 
 class GradientOrder:
+    """Replaces DeepSpeed's gradient hooks with ones that reduce the gradients in a fixed order."""
+
     def __init__(self, zero: Any, stage: int, module: nn.Module, names: Names) -> None:
         self._stage, self._names = stage, names
         groups = zero.fp16_groups if stage == 3 else zero.bit16_groups
@@ -38,7 +40,7 @@ class GradientOrder:
         zero.overlapping_partition_gradients_reduce_epilogue = self._end
 
     def begin(self, loss: Tensor) -> None:
-        """Called before each backward pass. The first one sets the order, as that of rank 0's graph."""
+        """Call this before each backward pass. The first call takes the order from rank 0's graph."""
         if not self._places:
             numbers, self._reentrant = ranks.from_first(_order_of_arrival(loss, self._order))
             self._order = [self._order[number] for number in numbers]
@@ -56,6 +58,7 @@ class GradientOrder:
             self._hand_over()
 
     def _is_final(self, parameter: Tensor) -> bool:
+        """Whether this backward pass will add nothing more to the parameter's gradient."""
         if parameter in self._arrived or self._reentrant:  # a reentrant checkpoint hides its weights from the graph
             return parameter in self._arrived
         return not torch._C._will_engine_execute_node(get_gradient_edge(parameter).node)
@@ -75,7 +78,10 @@ class GradientOrder:
 
 
 def _order_of_arrival(loss: Tensor, parameters: list[nn.Parameter]) -> tuple[list[int], bool]:
-    """Also returns whether the graph has reentrant checkpoints. Then the order is left as it is."""
+    """Returns the parameters' indices in the order in which backward finishes their gradients.
+
+    Also returns whether the graph has reentrant checkpoints, in which case the order is left unchanged.
+    """
     first_use: dict[Any, int] = {}
     seen: set[Any] = set()
     pending: list[Any] = [loss.grad_fn]

@@ -1,4 +1,4 @@
-"""The process's heap, where glibc manages it."""
+"""Controls when glibc's allocator returns freed memory to the system."""
 
 import ctypes
 import os
@@ -10,7 +10,7 @@ _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory(keep: bool = True) -> None:
-    """glibc hands large blocks back to the kernel, so each step would fault all its activations in again."""
+    """Makes glibc keep large freed blocks. Otherwise each step on a CPU would page all its activations in again."""
     if _LIBC and "MALLOC_MMAP_MAX_" not in os.environ:
         _LIBC.mallopt(_M_MMAP_MAX, 0 if keep else _USUAL_MMAP_MAX)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, -1 if keep else _USUAL_TRIM_THRESHOLD)
@@ -19,6 +19,6 @@ def keep_freed_memory(keep: bool = True) -> None:
 
 
 def return_freed_memory() -> None:
-    """Give the kernel the holes that setting up has left, into which the large flat tensors would not fit."""
+    """Returns the heap's free pages to the system. Setting up leaves holes that are too small for large tensors."""
     if _LIBC:
         _LIBC.malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Rewrites a DeepSpeed JSON so that each setting has one spelling, of the several that DeepSpeed takes."""
+"""Normalises a DeepSpeed JSON, in which many settings have several spellings."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def normalised(content: dict[str, Any], origin: str) -> dict[str, Any]:
 
 
 def _plain(value: Any, key: str) -> Any:
-    """A copy without nulls, in which quoted numbers and truth values are plain and number formats have short names."""
+    """Returns a copy without nulls, with quoted numbers and booleans parsed, and with short dtype names."""
     if isinstance(value, dict):
         return {name: _plain(item, str(name)) for name, item in value.items() if item is not None}
     if isinstance(value, list):

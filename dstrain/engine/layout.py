@@ -1,4 +1,4 @@
-"""How a run is laid over the hardware, and the JSON that tells DeepSpeed so."""
+"""Resolves a run's precision, ZeRO stage and offload, and builds the JSON that DeepSpeed gets."""
 
 import copy
 import logging
@@ -13,10 +13,10 @@ from torch import nn
 from dstrain.config.loading import read_deepspeed_json
 from dstrain.config.schema import Config, Solver
 from dstrain.distributed.parallel_dims import ParallelDims
-from dstrain.engine.footprint import Elements, with_sizes
+from dstrain.engine.footprint import ParameterCounts, with_sizes
 from dstrain.engine.precision import LossScale, Precision, best_precision, require_hardware
-from dstrain.engine.user_json import UserJson, given
-from dstrain.engine.zero_config import SET_HERE, check_keys, passed_on, requested_stage, zero_section
+from dstrain.engine.user_json import UserJson, explicit_value
+from dstrain.engine.zero_config import SET_HERE, check_keys, passed_on, zero_section
 from dstrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Layout:
+    """How a run uses the hardware: its device, precision, ZeRO settings and parallel dimensions."""
+
     device: torch.device
     precision: Precision
     user_json: UserJson
@@ -46,12 +48,13 @@ class Layout:
     def widths(self) -> tuple[int, int]:
         """The bytes of a working weight, and of a gradient as it is accumulated."""
         width = self.precision.weight_type.itemsize
-        in_fp32 = given(self.user_json.content.get("data_types"), "grad_accum_dtype") in (None, "fp32")
+        in_fp32 = explicit_value(self.user_json.content.get("data_types"), "grad_accum_dtype") in (None, "fp32")
         return width, 4 if in_fp32 or not self.stage else width
 
     def as_bundled(self, name: str) -> "Layout":
+        """Returns this layout with the ZeRO settings of a bundled JSON, such as zero2."""
         user_json = UserJson(read_deepspeed_json(name), name)
-        return replace(self, user_json=user_json, zero=zero_section(user_json, requested_stage(user_json)))
+        return replace(self, user_json=user_json, zero=zero_section(user_json))
 
     def with_half_weights(self, half: bool) -> "Layout":
         return replace(self, precision=replace(self.precision, half_weights=half))
@@ -59,14 +62,13 @@ class Layout:
     def loss_scale(self) -> LossScale:
         if self.precision.name != "fp16":
             return LossScale()
-        section = self.user_json.content.get("fp16")
-        if fixed := given(section, "loss_scale"):
-            return LossScale(float(fixed))
-        power = given(section, "initial_scale_power")
-        window, minimum = given(section, "loss_scale_window") or 1000, given(section, "min_loss_scale") or 1.0
-        return LossScale(2.0 ** (16 if power is None else power), window, minimum)
+        fp16 = self.user_json.fp16
+        if fp16.loss_scale:
+            return LossScale(float(fp16.loss_scale))
+        return LossScale(2.0**fp16.initial_scale_power, fp16.loss_scale_window, fp16.min_loss_scale or 1.0)
 
     def deepspeed_json(self, module: nn.Module, micro_batch: int, accumulation: int, clip: float) -> dict[str, Any]:
+        """Returns the JSON for one part's engine: the user's settings, with those that dstrain controls."""
         content = passed_on(self.user_json)
         batches = [micro_batch * accumulation * self.dims.data_size, micro_batch, accumulation]
         # Stage 0 is clipped by its engine. Left out, the key would mean clipping at 1.
@@ -93,7 +95,7 @@ class Layout:
 
     def _sized_zero(self, module: nn.Module) -> dict[str, Any]:
         sizes = [parameter.numel() for parameter in module.parameters()]
-        zero = with_sizes(copy.deepcopy(self.zero), Elements.of(module), self.dims.data_size)
+        zero = with_sizes(copy.deepcopy(self.zero), ParameterCounts.of(module), self.dims.data_size)
         for key, section in zero.items():
             if key.startswith("offload_") and section["device"] == "nvme":
                 section["nvme_path"] = tempfile.mkdtemp(dir=self._swap_space(section.get("nvme_path")))
@@ -103,7 +105,7 @@ class Layout:
         return zero
 
     def _swap_space(self, parent: str | None) -> str:
-        """A folder of this rank's own: DeepSpeed names swap files by rank alone, so two runs would share them."""
+        """Returns a private swap folder. DeepSpeed names swap files only by rank, so two runs would share them."""
         if not self._swap_folder:
             from deepspeed.ops.op_builder import AsyncIOBuilder
 
@@ -121,10 +123,10 @@ class Layout:
 def resolve_layout(
     config: Config, device: torch.device, dims: ParallelDims, *, amp: bool = False, imagined: bool = False
 ) -> tuple[Config, Layout]:
-    """Returns the final config, which also has the settings that only its DeepSpeed JSON gives, and its layout.
+    """Returns the config, completed with the settings that only its DeepSpeed JSON gives, and its layout.
 
-    `deepspeed: auto` is stage 0 until the plan is made. `amp` is the flag `--amp`. With `imagined`, the layout is for
-    GPUs that are not here.
+    `deepspeed: auto` gives stage 0, until the planner chooses. `amp` is the flag `--amp`. With `imagined`, the layout
+    is for the GPUs of another machine, and this one's are not checked.
     """
     best = "bf16" if imagined else best_precision(device)
     if amp and config.solver.precision in ("auto", "fp32"):
@@ -140,12 +142,11 @@ def resolve_layout(
     precision, weights = _precision(config.solver, user_json, best)
     if not imagined:
         require_hardware(precision, device)
-    zero = zero_section(user_json, requested_stage(user_json))
-    return config, Layout(device, precision, user_json, zero, dims, weights)
+    return config, Layout(device, precision, user_json, zero_section(user_json), dims, weights)
 
 
 def _precision(solver: Solver, user_json: UserJson, best: str) -> tuple[Precision, str]:
-    """Also returns `solver.weights`, with what the JSON says in place of `auto`."""
+    """Returns the precision, and `solver.weights` with `auto` resolved as far as the JSON decides it."""
     chosen, weights = solver.precision != "auto", solver.weights
     fp8 = solver.precision == "fp8"
     name = "bf16" if fp8 else solver.precision if chosen else "bf16" if (best, weights) == ("fp32", "half") else best
@@ -159,5 +160,5 @@ def _precision(solver: Solver, user_json: UserJson, best: str) -> tuple[Precisio
 
 
 def _asks_for_autocast(user_json: UserJson, precision: str) -> bool:
-    enabled = {key: given(user_json.content.get(key), "enabled") for key in ("torch_autocast", precision)}
+    enabled = {key: explicit_value(user_json.content.get(key), "enabled") for key in ("torch_autocast", precision)}
     return bool(enabled["torch_autocast"]) or enabled[precision] is False

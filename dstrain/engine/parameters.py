@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from dstrain.config.schema import Solver
-from dstrain.engine.sharded_build import is_hollow
+from dstrain.engine.sharded_build import lacks_values
 from dstrain.engine.weight_writes import storage_of
 from dstrain.errors import UserError, name_some, suggest
 from dstrain.optim.groups import freeze
@@ -17,8 +17,10 @@ from dstrain.tasks.base import Task, outside_parts
 
 
 def freeze_parts(task: Task, solver: Solver) -> list[nn.Module]:
-    """Applies the `freeze` patterns. Returns the modules that stay in evaluation mode: frozen norm layers, and frozen
-    modules that the task or the model has put into that mode, such as a teacher."""
+    """Applies the `freeze` patterns, and returns the modules that must stay in evaluation mode.
+
+    Those are frozen norm layers, and frozen modules that are already in that mode, such as a teacher.
+    """
     _require_plain_parameters(task)
     modules, parts = task.parts(), parts_of(solver)
     for name in modules.keys() ^ parts.keys():
@@ -36,7 +38,7 @@ def freeze_parts(task: Task, solver: Solver) -> list[nn.Module]:
 
 
 def _require_plain_parameters(task: nn.Module) -> None:
-    """Each must be a dense tensor of real numbers, with a shape and with memory of its own."""
+    """Refuses parameters that are lazy, sparse or complex, or that share memory with another parameter."""
     spans = defaultdict(list)
     for name, parameter in task.named_parameters():
         if is_lazy(parameter):
@@ -44,7 +46,7 @@ def _require_plain_parameters(task: nn.Module) -> None:
         if parameter.layout != torch.strided or (parameter.is_complex() and parameter.requires_grad):
             remedy = "its torch.view_as_real()" if parameter.is_complex() else "a dense tensor"
             raise UserError(f"{name} is not a dense tensor of real numbers, which ZeRO needs. Store {remedy}.")
-        if parameter.requires_grad and parameter.numel() and not is_hollow(parameter):
+        if parameter.requires_grad and parameter.numel() and not lacks_values(parameter):
             length = 1 + sum((size - 1) * step for size, step in zip(parameter.shape, parameter.stride(), strict=True))
             spans[storage_of(parameter)].append((parameter.storage_offset(), length, length == parameter.numel(), name))
     for sharers in spans.values():

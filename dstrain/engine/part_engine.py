@@ -1,4 +1,4 @@
-"""One part of a task with its optimizer, on a DeepSpeed engine: what all ZeRO stages share."""
+"""The base class that trains one part of a task on a DeepSpeed engine, on any ZeRO stage."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout
@@ -24,39 +24,39 @@ MakeOptimizer = Callable[[Groups], torch.optim.Optimizer]
 
 
 class _Root(nn.Module):
-    """DeepSpeed prepares each pass in its root module's forward. This one lets a task call the part as it likes."""
+    """The module that DeepSpeed wraps. Its forward runs a given function, so a task can call the part in any way."""
 
     def __init__(self, part: nn.Module) -> None:
         super().__init__()
         self.part = part
 
-    def forward(self, work: Callable[[], Any]) -> Any:
-        return work()
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
 
 
 class _Engine(deepspeed.DeepSpeedEngine):
     def _do_optimizer_sanity_check(self, optimizer: Any) -> Any:
-        """For fp32 sums of bf16 gradients on stage 1, DeepSpeed would take a wrapper that has no overflow check."""
+        """Always uses ZeRO's optimizer. For bf16 on stage 1, DeepSpeed would pick one without an overflow check."""
         kind = super()._do_optimizer_sanity_check(optimizer)
         return engines.ZERO_OPTIMIZATION if self.zero_optimization() else kind
 
 
 def _make_dense(parameter: Any) -> None:
-    """An embedding may give a sparse gradient, which has the same values but cannot be reduced or sharded."""
+    """Makes a sparse gradient, such as an embedding's, dense, so that it can be reduced and sharded."""
     if parameter.grad is not None and parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()
 
 
 class PartEngine:
+    """Runs the forward pass, backward pass and optimizer step of one part of a task."""
+
     optimizer: torch.optim.Optimizer
     partitions: Replicated
 
     def __init__(self, module: nn.Module, part: Part, names: Names, layout: Layout, batches: BatchLayout) -> None:
         """`names` are the parameters' names within the whole task."""
-        groups, clip = (
-            optimizer_groups(part.optimizer, part.settings.optimizer, module),
-            part.settings.clip_grad_norm or 0.0,
-        )
+        groups = optimizer_groups(part.optimizer, part.settings.optimizer, module)
+        clip = part.settings.clip_grad_norm or 0.0
         self.module, self.layout = module, layout
         self.deepspeed_json = layout.deepspeed_json(module, batches.micro_batch_size, batches.accumulation, clip)
         self.trained = [parameter for group in groups for parameter in group["params"]]
@@ -73,18 +73,21 @@ class PartEngine:
         return_freed_memory()
 
     def run(
-        self, work: Callable[[], T], around: AbstractContextManager[None], scalar: Callable[[T], Tensor] | None = None
+        self,
+        function: Callable[[], T],
+        around: AbstractContextManager[None],
+        scalar: Callable[[T], Tensor] | None = None,
     ) -> T:
-        """Calls `work` as this part's forward pass, in the context `around`, and returns its result.
+        """Calls `function` as this part's forward pass, inside the context `around`, and returns its result.
 
-        Given `scalar`, which makes the loss from that result, a backward pass adds the loss's gradient.
+        If `scalar` is given, it turns that result into the loss, and a backward pass accumulates the loss's gradient.
         """
         results: list[T] = []
 
         def forward() -> Tensor | None:
             # Autocast's cache would hold a cast copy of every weight, past ZeRO-3's release and outside a budget.
             with around, self.layout.precision.autocast(self.layout.device, cache=not scalar and self.layout.stage < 3):
-                results.append(work())
+                results.append(function())
             return scalar(results[0]) if scalar else None
 
         with record_function("forward"):
@@ -96,7 +99,7 @@ class PartEngine:
         return results.pop()
 
     def step(self, rate_factor: float) -> Tensor:
-        """Update the weights and return the gradient's norm. If that is not finite, nothing was changed."""
+        """Updates the weights and returns the gradient's norm. If that is not finite, the update is skipped."""
         for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
             group["lr"] = rate * rate_factor
         with record_function("optimizer"):
@@ -106,7 +109,7 @@ class PartEngine:
         return norm
 
     def whole_master(self, parameter: nn.Parameter) -> Tensor:
-        """A trained parameter's fp32 values. All ranks must call this alike."""
+        """Gathers a trained parameter's fp32 values. All ranks must call it in the same order."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -126,5 +129,5 @@ class PartEngine:
         raise NotImplementedError
 
     def _step(self) -> Tensor:
-        """Sets `applied`, and returns the norm."""
+        """Takes the optimizer's step, sets `applied`, and returns the gradient's norm."""
         raise NotImplementedError

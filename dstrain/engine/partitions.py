@@ -18,7 +18,10 @@ Names = dict[torch.nn.Parameter, str]
 
 @dataclass(frozen=True)
 class Segment:
-    """A parameter's elements from `start` on, at `place` in a partition. It is empty if other ranks hold them all."""
+    """This rank's piece of a parameter: the elements from `start` on, which lie at `place` in a partition.
+
+    It is empty if other ranks hold the whole parameter.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -28,6 +31,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Partition:
+    """One tensor of fp32 master weights, with the pieces of parameters that it holds."""
+
     master: torch.Tensor
     """The tensor that the optimizer updates."""
     segments: list[Segment]
@@ -37,8 +42,8 @@ def whole_shape(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
-def joined(share: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """A tensor from each rank's equal, padded share of its elements."""
+def gather_shards(share: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """Gathers a whole tensor from the ranks' equal, padded shards."""
     return gather(share)[: shape.numel()].view(shape)
 
 
@@ -56,7 +61,7 @@ class Replicated:
         return [Partition(m, [Segment(names[p], whole_shape(p), 0, slice(0, p.numel()))]) for p, m in self.zero.items()]
 
     def opened(self, write: bool) -> Iterator[Partition]:
-        """Each partition in turn, in memory. After writing, the model computes with what was written."""
+        """Yields each partition while it is in memory. With `write`, changes then reach the model's weights."""
         yield from self.all
         if write:
             self.refresh_working_copies()
@@ -68,7 +73,7 @@ class Replicated:
 
 
 class FlatGroups(Replicated):
-    """Stages 1 and 2: each group is flattened, and each rank owns one run of it."""
+    """Stages 1 and 2: each group is flattened, and each rank owns one slice of it."""
 
     sharded = True
 
@@ -76,10 +81,8 @@ class FlatGroups(Replicated):
         partitions = []
         for index, master in enumerate(self.zero.single_partition_of_fp32_groups):
             first, segments = ranks.rank() * len(master), []
-            group = zip(
-                self.zero.round_robin_bit16_groups[index], self.zero.round_robin_bit16_offsets[index], strict=True
-            )
-            for p, offset in group:
+            parameters = self.zero.round_robin_bit16_groups[index]
+            for p, offset in zip(parameters, self.zero.round_robin_bit16_offsets[index], strict=True):
                 low, high = (min(max(edge - first, 0), len(master)) for edge in (offset, offset + p.numel()))
                 segments.append(Segment(names[p], whole_shape(p), max(first - offset, 0), slice(low, high)))
             partitions.append(Partition(master, segments))

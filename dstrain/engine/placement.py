@@ -1,4 +1,4 @@
-"""Moving a task's weights to where they are trained, one at a time, so that a sharded model is never whole."""
+"""Moves a task's weights to their device one at a time, so that a sharded model is never whole in memory."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from dstrain.engine.sharded_build import fill
 from dstrain.errors import UserError
 
 FirstValues = dict[nn.Parameter, tuple[int, Tensor]]
-"""Some of each parameter's elements, with the place of the first."""
+"""For each parameter, the index of this rank's first element and its elements' initial values."""
 _TRIM_BYTES = 2**27
 
 
@@ -27,7 +27,7 @@ def place(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype = to
 
 
 def place_part(module: nn.Module, layout: Layout, deepspeed_json: dict[str, Any]) -> FirstValues:
-    """Places a part's weights in their working type. Under ZeRO-3 each is sharded as soon as it is whole.
+    """Moves a part's weights to the device in their working dtype. Under ZeRO-3 each is sharded at once.
 
     Returns this rank's trained weights as they were before rounding to half precision, for the master copies.
     """
@@ -56,7 +56,10 @@ def place_part(module: nn.Module, layout: Layout, deepspeed_json: dict[str, Any]
 
 @torch.no_grad()
 def refine_masters(partitions: Replicated, first_values: FirstValues, names: Names, dtype: torch.dtype) -> None:
-    """Gives the masters the bits that rounding took. If the ranks began differently, rank 0's rounded values hold."""
+    """Replaces the rounded values in the master copies by the exact initial values.
+
+    Where this rank began with other values than rank 0, it keeps rank 0's rounded ones.
+    """
     by_name = {names[parameter]: values for parameter, values in first_values.items()}
     for partition in partitions.opened(write=True) if by_name else []:
         for segment in partition.segments:

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Precision:
+    """The number format of a run. `name` is fp32, bf16 or fp16."""
+
     name: str
     half_weights: bool = False
     """Whether the model computes with half-precision copies of fp32 master weights."""
@@ -75,7 +77,10 @@ def _has_bf16(device: torch.device) -> bool:
 
 @dataclass
 class LossScale:
-    """Halves on overflow, and doubles after `window` good updates. Without a window it is constant."""
+    """The loss scale of fp16. It halves on overflow, and doubles after `window` good updates.
+
+    Without a window it is constant.
+    """
 
     scale: float = 1.0
     window: int | None = None

@@ -1,4 +1,4 @@
-"""ZeRO stage 0. DeepSpeed's step would apply any gradient and scale fp16 ones wrongly, so dstrain takes the step."""
+"""ZeRO stage 0. dstrain takes the optimizer's step, as DeepSpeed's applies non-finite gradients and misscales fp16."""
 
 from typing import Any
 
@@ -6,11 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from dstrain.distributed import ranks
-from dstrain.engine.buffers import together
+from dstrain.engine.buffers import apply_in_buckets
 from dstrain.engine.part_engine import Groups, MakeOptimizer, PartEngine
 from dstrain.engine.partitions import Replicated
-
-_BUCKET_ELEMENTS = 2**24
 
 
 class ReplicatedEngine(PartEngine):
@@ -65,21 +63,9 @@ class ReplicatedEngine(PartEngine):
                 master.grad = torch.zeros_like(master)
             gradients.append(master.grad)
         count = self.layout.dims.data_size
-        for bucket in _buckets(gradients) if count > 1 else []:
-            together(bucket, lambda flat: ranks.all_sum(flat.div_(count)))
+        if count > 1:
+            apply_in_buckets(gradients, lambda flat: ranks.all_sum(flat.div_(count)))
         return gradients
-
-
-def _buckets(tensors: list[Tensor]) -> list[list[Tensor]]:
-    buckets: list[list[Tensor]] = []
-    room = 0
-    for tensor in tensors:
-        if tensor.numel() > room:
-            buckets.append([])
-            room = _BUCKET_ELEMENTS
-        buckets[-1].append(tensor)
-        room -= tensor.numel()
-    return buckets
 
 
 def _prepare_skipping_on_device(optimizer: torch.optim.Optimizer) -> bool:

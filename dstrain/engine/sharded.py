@@ -45,6 +45,7 @@ class ShardedEngine(PartEngine):
             raise
 
     def _step(self) -> Tensor:
+        """Gives unused parameters a zero gradient on stage 1, and lets DeepSpeed take the step."""
         zero = self._engine.optimizer
         for parameter in self.trained if self.layout.stage == 1 else []:
             # Another rank may have used it, and all must reduce the same gradients.
@@ -56,6 +57,5 @@ class ShardedEngine(PartEngine):
         self._engine.step()
         self.applied = self._engine.was_step_applied()
         norm = self._engine.get_global_grad_norm() if self.applied else torch.inf
-        return (
-            norm.to(self.layout.device) if isinstance(norm, Tensor) else torch.full((), norm, device=self.layout.device)
-        )
+        device = self.layout.device
+        return norm.to(device) if isinstance(norm, Tensor) else torch.full((), norm, device=device)

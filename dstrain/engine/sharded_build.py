@@ -1,4 +1,4 @@
-"""Building a model of which no rank holds more than its share, with the values that a plain build gives.
+"""Builds a model of which no rank holds more than its shard, with the same values as a plain build.
 
 DeepSpeed's zero.Init empties a layer's weights when its constructor ends, so that a parent which initialises them
 afterwards silently does nothing. Here a weight is gathered again whenever any code touches it.
@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from dstrain.distributed import ranks
-from dstrain.engine.partitions import joined
+from dstrain.engine.partitions import gather_shards
 from dstrain.tensors import put_values
 
 _SHARE = "_dstrain_share"
@@ -35,30 +35,35 @@ _NEEDS_NO_VALUES = {getattr(Tensor, name).__get__ for name in _FACTS} | {
 
 
 @contextmanager
-def sharded_build(most_whole_bytes: int, hollowed: list[Tensor]) -> Iterator[None]:
-    """All ranks must run the same code in here. Those in `hollowed` may have no values until `fill` is called."""
+def sharded_build(most_whole_bytes: int, sharded: list[Tensor]) -> Iterator[None]:
+    """A context that shards new parameters once the whole ones take more than `most_whole_bytes`.
+
+    All ranks must run the same code in it. Sharded parameters are appended to `sharded`, and have no values until
+    `fill` is called.
+    """
     with ExitStack() as stack:
         if ranks.world_size() > 1:
-            mode = _Sharding(most_whole_bytes, hollowed)
+            mode = _Sharding(most_whole_bytes, sharded)
             stack.enter_context(registration.register_module_parameter_registration_hook(mode.registered))
             stack.enter_context(registration.register_module_module_registration_hook(mode.registered))
             stack.enter_context(mode)
         yield
 
 
-def is_hollow(parameter: Tensor) -> bool:
+def lacks_values(parameter: Tensor) -> bool:
+    """Whether a parameter lacks its values, because it is sharded or on the meta device."""
     return parameter.is_meta or hasattr(parameter, _SHARE)
 
 
 def fill(parameter: Tensor) -> None:
-    """Give a hollow parameter its values, or zeros if it never had any. All ranks must call this alike."""
+    """Gathers a sharded parameter, or gives a meta parameter zeros. All ranks must call it in the same order."""
     if parameter.is_meta:
         put_values(parameter, torch.zeros(parameter.shape, dtype=parameter.dtype))
     elif (share := vars(parameter).pop(_SHARE, None)) is not None:
-        parameter.data = joined(share, parameter.shape)
+        parameter.data = gather_shards(share, parameter.shape)
 
 
-def _hollow_out(parameter: Tensor) -> None:
+def _shard(parameter: Tensor) -> None:
     length = -(-parameter.numel() // ranks.world_size())
     own = parameter.detach().view(-1)[ranks.rank() * length :][:length]
     setattr(parameter, _SHARE, F.pad(own, (0, length - len(own))))
@@ -66,17 +71,17 @@ def _hollow_out(parameter: Tensor) -> None:
 
 
 class _Sharding(TorchFunctionMode):
-    def __init__(self, most_whole_bytes: int, hollowed: list[Tensor]) -> None:
-        self._limit, self._bytes, self._hollowed = most_whole_bytes, 0, hollowed
+    def __init__(self, most_whole_bytes: int, sharded: list[Tensor]) -> None:
+        self._limit, self._bytes, self._hollowed = most_whole_bytes, 0, sharded
         self._whole: dict[Tensor, int] = {}
-        """Longest untouched first."""
+        """The bytes of each whole parameter, least recently used first."""
 
     def registered(self, owner: nn.Module, name: str, member: nn.Module | nn.Parameter | None) -> None:
-        """A layer that is a copy of another registers no parameters, but is registered itself."""
+        """Tracks new parameters. It also sees new modules, because a copied module registers no parameters."""
         with torch._C.DisableTorchFunction():
             found = list(member.parameters()) if isinstance(member, nn.Module) else [member]
             for parameter in found:
-                if not (parameter is None or is_lazy(parameter) or parameter in self._whole or is_hollow(parameter)):
+                if not (parameter is None or is_lazy(parameter) or parameter in self._whole or lacks_values(parameter)):
                     self._touch([parameter])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -95,7 +100,7 @@ class _Sharding(TorchFunctionMode):
         for parameter in list(self._whole)[: -len(large) - 1] if large and self._bytes > self._limit else []:
             if self._bytes > self._limit and not ranks.all_sum(torch.tensor([float(_has_aliases(parameter))])):
                 self._bytes -= self._whole.pop(parameter)
-                _hollow_out(parameter)
+                _shard(parameter)
                 self._hollowed.append(parameter)
 
 

@@ -1,4 +1,4 @@
-"""Starting DeepSpeed and the process group, quietly and without a compiler."""
+"""Starts the process group and DeepSpeed."""
 
 import logging
 import os
@@ -43,7 +43,7 @@ def this_device() -> torch.device:
 
 
 def free_host_memory() -> int:
-    """This rank's share of the memory that is free, within a container's limit and that of `ulimit -v`."""
+    """Returns this rank's share of the free host memory, within the limits of a container and of `ulimit -v`."""
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
     free = int(CPU_Accelerator().available_memory()) // ranks.local_ranks()
@@ -53,14 +53,14 @@ def free_host_memory() -> int:
 
 
 def _own_threads() -> int:
-    """Slurm and mpirun may already have bound each rank to cores of its own."""
+    """Returns this rank's share of the cores. Slurm and mpirun may already have bound it to cores of its own."""
     own = len(os.sched_getaffinity(0))
     shared_by = max(ranks.local_ranks() * own // len(os.sched_getaffinity(os.getppid())), 1)
     return max(min(torch.get_num_threads(), own) // shared_by, 1)
 
 
 def _interface_to_first_node() -> str | None:
-    """Gloo would go by this machine's name, which often stands for an address that no other node can reach."""
+    """Returns the network interface for gloo, whose default, from the host's name, is often unreachable for others."""
     one_node = int(os.environ["WORLD_SIZE"]) == ranks.local_ranks()
     first_node = "127.0.0.1" if one_node else os.environ.get("MASTER_ADDR", "127.0.0.1")
     try:
@@ -83,8 +83,7 @@ def _join(device: torch.device) -> None:
         store = dist.HashStore() if world_size == 1 else next(dist.rendezvous("env://"))[0]
     except dist.DistNetworkError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        cause = first_line(error)
-        raise UserError(f"The ranks cannot meet at {address}. Try another port.\n{cause}") from None
+        raise UserError(f"The ranks cannot meet at {address}. Try another port.\n{first_line(error)}") from None
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(device)
@@ -113,8 +112,10 @@ def _start_deepspeed() -> None:
 
 
 def _make_compilable(linear: Any) -> None:
-    """ZeRO-3's linear layer asks two things that trouble torch 2.11's compiler. It cannot trace whether a device has
-    autocast, as CPUs and GPUs do. And a look at a weight's `ds_id` would give each block a graph of its own; the
-    weights of a block that is being compiled are gathered anyway."""
+    """Patches ZeRO-3's linear layer so that torch 2.11 can compile it.
+
+    The compiler cannot trace the check for autocast support, which CPUs and GPUs pass anyway. And reading a weight's
+    `ds_id` would give each block its own graph, although a compiled block's weights are always gathered.
+    """
     linear._get_autocast_device_type = lambda tensor: tensor.device.type
     linear.is_zero_param = lambda weight: not torch.compiler.is_compiling() and hasattr(weight, "ds_id")

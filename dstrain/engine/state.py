@@ -1,4 +1,4 @@
-"""A task's whole training state by name, whatever the layout: one walk serves saving, resuming and loading weights."""
+"""Reads and writes a task's weights, optimizer state and EMA by name, in the same way on every layout."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,13 +18,15 @@ from dstrain.tensors import named_tensors
 
 
 class State:
+    """Presents the training state as slots: named views of this rank's tensors, which a checkpoint reads or fills."""
+
     def __init__(self, task: nn.Module, parts: dict[str, PartEngine], buffers: Buffers, ema: Ema | None) -> None:
         self.task, self.parts, self.buffers, self.ema = task, parts, buffers, ema
         tensors, self.aliases = named_tensors(task)
         self.shapes = {name: whole_shape(tensor) for name, tensor in tensors.items()}
 
     def whole_weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter in fp32, gathered in turn. A tensor is valid only until the next one is asked for."""
+        """Gathers and yields each parameter in fp32. A tensor is valid only until the next one is requested."""
         rounded = {
             parameter: engine
             for engine in self.parts.values()
@@ -39,29 +41,29 @@ class State:
                     yield name, parameter.detach().float()
 
     def describe_optimizers(self) -> dict[str, Any]:
-        """What a checkpoint needs besides the slots."""
+        """Returns each optimizer's counters, loss scale and names of per-element state, for a checkpoint's manifest."""
         return {name: _describe(engine) for name, engine in self.parts.items()}
 
     def slots(self) -> Iterator[Slot]:
-        """Everything that a checkpoint holds. All ranks must walk it to the end together."""
+        """Yields everything that a checkpoint holds. All ranks must iterate to the end together."""
         return self._walk(write=False, described=self.describe_optimizers())
 
     def restore(self, described: dict[str, Any], fill: Callable[[Slot], None]) -> None:
-        with unwatched():
-            for slot in self._walk(write=True, described=described):
-                fill(slot)
+        """Restores the whole state. `described` is from `describe_optimizers`, and `fill` writes a slot's values."""
+        self.write_weights(fill, described)
         for name, engine in self.parts.items():
             if engine.loss_scale.window and (saved := described[name]["loss_scale"]):
                 engine.loss_scale.scale, engine.loss_scale.good_updates = saved
         self.buffers.remember()
 
-    def write_weights(self, fill: Callable[[Slot], None]) -> None:
+    def write_weights(self, fill: Callable[[Slot], None], described: dict[str, Any] | None = None) -> None:
+        """Has `fill` write the weights and buffers. With `described`, it also writes the optimizer state and EMA."""
         with unwatched():
-            for slot in self._walk(write=True, described=None):
+            for slot in self._walk(write=True, described=described):
                 fill(slot)
 
     def load_weights(self, fill: Callable[[Slot], None]) -> None:
-        """Write weights and buffers only, and start the EMA from them."""
+        """Writes the weights and buffers, and restarts the EMA from them."""
         self.write_weights(fill)
         self.buffers.remember()
         if self.ema:
@@ -80,12 +82,11 @@ class State:
                         _create_optimizer_state(engine, partition, described[part])
                     state = engine.optimizer.state.get(partition.master, {})
                     flats |= {f"{OPTIMIZER}{key}/": state[key] for key in described[part]["per_element"]}
+                replicated = not engine.partitions.sharded
                 for prefix, flat in flats.items():
                     for segment in partition.segments:
                         values = flat.detach().view(-1)[segment.place]
-                        yield Slot(
-                            prefix + segment.name, segment.shape, segment.start, values, not engine.partitions.sharded
-                        )
+                        yield Slot(prefix + segment.name, segment.shape, segment.start, values, replicated)
                 trained |= {segment.name for segment in partition.segments}
         for name, tensor in named_tensors(self.task)[0].items():
             if name not in trained:
@@ -97,7 +98,7 @@ class State:
 
 
 def _whole(name: str, tensor: Tensor, write: bool) -> Iterator[Slot]:
-    """A frozen weight or a buffer. Under half-precision weights it is stored as fp32, like the trained ones."""
+    """Yields the slot of a frozen weight or a buffer. A half-precision weight is stored as fp32, like trained ones."""
     is_half = isinstance(tensor, nn.Parameter) and tensor.dtype in (torch.float16, torch.bfloat16)
     values = (tensor.detach().float() if is_half else tensor.detach()).contiguous().view(-1)
     yield Slot(name, tuple(tensor.shape), 0, values, replicated=True)
@@ -106,7 +107,7 @@ def _whole(name: str, tensor: Tensor, write: bool) -> Iterator[Slot]:
 
 
 def _describe(engine: PartEngine) -> dict[str, Any]:
-    """Every parameter is updated in every step, so one parameter's counters hold for all."""
+    """Describes an optimizer's state from one parameter. All have the same counters, as each step updates all."""
     master = max((partition.master for partition in engine.partitions.all), key=lambda master: master.ndim)
     state = engine.optimizer.state.get(master, {})
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
@@ -121,7 +122,7 @@ def _describe(engine: PartEngine) -> dict[str, Any]:
 
 
 def _create_optimizer_state(engine: PartEngine, partition: Partition, described: dict[str, Any]) -> None:
-    """Tensors that exist are kept, since DeepSpeed's NVMe swapper knows them by identity."""
+    """Creates the state to load into. Existing tensors stay, as DeepSpeed's NVMe swapper knows them by identity."""
     master = partition.master
     state = engine.optimizer.state[master]
     for key in described["per_element"]:

@@ -13,7 +13,7 @@ from dstrain.config.schema import Solver
 from dstrain.data.loader import BatchLayout
 from dstrain.distributed import ranks
 from dstrain.engine.agreement import CallOrder
-from dstrain.engine.buffers import Buffers, together
+from dstrain.engine.buffers import Buffers, apply_in_buckets
 from dstrain.engine.ema import Ema
 from dstrain.engine.layout import Layout
 from dstrain.engine.part_engine import PartEngine
@@ -36,6 +36,8 @@ class StepResult(NamedTuple):
 
 
 class TaskEngine:
+    """Places a task on its device, and runs its optimizer steps, hooks and inference."""
+
     def __init__(self, task: Task, solver: Solver, layout: Layout, batches: BatchLayout, settings: Preparation) -> None:
         self.task, self.layout, self.batches = task, layout, batches
         self.unset = [name for name, parameter in task.named_parameters() if parameter.is_meta]
@@ -46,7 +48,7 @@ class TaskEngine:
         for buffer in task.buffers():
             buffer.data = buffer.data.to(layout.device)
         if several:
-            together([*task.buffers(), *outside.values()], ranks.broadcast)
+            apply_in_buckets([*task.buffers(), *outside.values()], ranks.broadcast)
 
         self._compiler = prepare_model(task, layout, settings)
         kind, parts = ShardedEngine if layout.stage else ReplicatedEngine, parts_of(solver)
@@ -75,7 +77,7 @@ class TaskEngine:
         self._call_hook("before_update", micro_batches, step)
 
     def step(self, step: Step, rate_factors: dict[str, float]) -> StepResult:
-        """Each part in `rate_factors` takes its optimizer's step. Then the buffers and the EMA follow."""
+        """Steps the optimizer of each part in `rate_factors`, and then updates the buffers and the EMA."""
         norms = [self.parts[part].step(factor) for part, factor in rate_factors.items()]
         norm = norms[0] if len(norms) == 1 else torch.stack(norms).norm()
         # The model has moved, even if another part overflowed.
@@ -89,10 +91,10 @@ class TaskEngine:
         scale = self.parts[MAIN].loss_scale
         return StepResult(norm, scale.scale if scale.window else None)
 
-    def infer(self, work: Callable[[], T]) -> T:
-        """Calls `work` without gradients, in the run's precision. It may call the model on any ZeRO stage."""
+    def infer(self, function: Callable[[], T]) -> T:
+        """Calls `function` without gradients, in the run's precision. It may call the model on any ZeRO stage."""
         with torch.no_grad(), self.writes.around_inference():
-            return self.parts[MAIN].run(work, around=self.in_call_order("inference"))
+            return self.parts[MAIN].run(function, around=self.in_call_order("inference"))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -134,8 +136,11 @@ class TaskEngine:
                 getattr(self.task, name)(*arguments)
 
     def _seed(self, step: Step) -> None:
-        """Dropout follows from the position, so no generator needs saving. Python's and NumPy's generators are alike
-        on all ranks, so that a model which skips layers with them skips the same ones everywhere."""
+        """Seeds the generators from the seed and the update number, so that no generator's state needs saving.
+
+        torch's generator differs by rank. Python's and NumPy's do not, so a model that uses them to skip layers skips
+        the same ones on all ranks.
+        """
         dims = self.layout.dims
         common, *own = np.random.SeedSequence([step.seed, step.index]).generate_state(1 + dims.data_size).tolist()
         random.seed(common)

@@ -1,6 +1,6 @@
-"""Weights that a model or a task changes itself, as `nn.Embedding(max_norm=...)` does.
+"""Detects when a model or a task changes its own weights, as `nn.Embedding(max_norm=...)` does.
 
-The optimizer steps a master copy and writes it over the weight, so such a change lasts only where the weight is its
+The optimizer updates a master copy and writes it over the weight, so such a change lasts only where the weight is its
 own master: in fp32 on stage 0. Anywhere else it is refused.
 """
 
@@ -25,11 +25,12 @@ unwatched = _disable_current_modes
 
 
 def storage_of(tensor: Tensor) -> int:
-    """A number that a tensor shares with its views and its `.data`."""
+    """Returns an id of the tensor's storage, which its views and its `.data` share."""
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Returns the tensors that a call of an ATen operator changes in place."""
     given = [args[place] if place < len(args) else kwargs.get(name) for place, name in _written_arguments(operator)]
     return [leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor)]
 
@@ -41,10 +42,11 @@ def _written_arguments(operator: Any) -> list[tuple[int, str]]:
 
 
 def keeps_writes(layout: Layout, parameter: nn.Parameter) -> bool:
+    """Whether a change to this parameter survives the next update on this layout."""
     return not layout.precision.half_weights and layout.stage < (1 if parameter.requires_grad else 3)
 
 
-def refusal(names: Iterable[str], layout: Layout) -> UserError:
+def lost_write_error(names: Iterable[str], layout: Layout) -> UserError:
     place = "with half-precision weights" if layout.precision.half_weights else f"on ZeRO-{layout.stage}"
     return UserError(
         f"The model or the task changes {name_some(list(names))} itself, and {place} that change would be lost. Use "
@@ -57,15 +59,16 @@ class WriteGuard:
 
     def __init__(self, weights: dict[str, nn.Parameter], layout: Layout, expected: frozenset[str]) -> None:
         self._layout, self._watched_hooks = layout, set[str]()
-        self._fragile = {name: weight for name, weight in weights.items() if not keeps_writes(layout, weight)}
+        self._guarded = {name: weight for name, weight in weights.items() if not keeps_writes(layout, weight)}
         self.expected = {name: weights[name] for name in sorted(expected)}
         self._frozen = {name: weight for name, weight in weights.items() if not weight.requires_grad}
 
     @contextmanager
     def around_passes(self) -> Iterator[None]:
-        if thawed := [name for name, weight in self._frozen.items() if weight.requires_grad]:
+        """Refuses the passes' writes if they would be lost, and merges the expected ones across the ranks."""
+        if unfrozen := [name for name, weight in self._frozen.items() if weight.requires_grad]:
             raise UserError(
-                f"task: {name_some(thawed)} were frozen when the optimizer was built, so they cannot learn now. "
+                f"task: {name_some(unfrozen)} were frozen when the optimizer was built, so they cannot learn now. "
                 "Leave them trainable, or start a second run with --load_path."
             )
         merged = self.expected if self._layout.dims.data_size > 1 else {}
@@ -77,46 +80,42 @@ class WriteGuard:
 
     @contextmanager
     def around_inference(self) -> Iterator[None]:
-        """Evaluating must not change what is learned, nor leave the ranks with different weights."""
+        """A context that undoes expected writes, so that evaluating changes neither what is learned nor any rank."""
         before = [weight.detach().clone() for weight in self.expected.values()]
         yield
         copy_all([weight.data for weight in self.expected.values()], before)
 
     @contextmanager
     def around_hook(self, hook: str) -> Iterator[None]:
-        """A hook's first call is watched operator by operator, which also finds writes through `.data`."""
-        if not self._fragile or hook in self._watched_hooks:
+        """Refuses a hook's writes. On its first call every operator is checked, to find writes through `.data` too."""
+        if not self._guarded or hook in self._watched_hooks:
             with self._by_versions():
                 yield
             return
         self._watched_hooks.add(hook)
-        storages = {name: weight.untyped_storage() for name, weight in self._fragile.items()}
-        with _Watch() as watch:
+        storages = {name: weight.untyped_storage() for name, weight in self._guarded.items()}
+        with _WriteRecorder() as watch:
             yield
         moved = self._layout.stage < 3  # there only an assignment to `.data` gives a weight another storage
         if written := [
             name
             for name, storage in storages.items()
-            if storage._cdata in watch.written or (moved and storage._cdata != storage_of(self._fragile[name]))
+            if storage._cdata in watch.written or (moved and storage._cdata != storage_of(self._guarded[name]))
         ]:
-            raise refusal(written, self._layout)
+            raise lost_write_error(written, self._layout)
 
     @contextmanager
     def _by_versions(self) -> Iterator[None]:
-        versions = [weight._version for weight in self._fragile.values()]
+        versions = [weight._version for weight in self._guarded.values()]
         yield
-        if written := [n for (n, w), v in zip(self._fragile.items(), versions, strict=True) if w._version != v]:
-            raise refusal(written, self._layout)
+        if written := [n for (n, w), v in zip(self._guarded.items(), versions, strict=True) if w._version != v]:
+            raise lost_write_error(written, self._layout)
 
 
-class _Watch(TorchDispatchMode):
+class _WriteRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.written: set[int] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # hiding the mode from the compiler would import it, which takes a second
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.written.update(map(storage_of, written_by(operator, args, kwargs or {})))
@@ -124,7 +123,7 @@ class _Watch(TorchDispatchMode):
 
 
 def _merge(name: str, weight: Tensor, before: Tensor) -> None:
-    """Each rank sees other samples, and so may change other elements. One process would have made all those changes."""
+    """Applies every rank's changes to `weight` on all ranks, as one process with the whole batch would have."""
     bounds = torch.stack([weight, -weight]).where(weight != before, -torch.inf)
     dist.all_reduce(bounds, dist.ReduceOp.MAX, group=ranks.group_for(bounds))
     changed = bounds[0] > -torch.inf

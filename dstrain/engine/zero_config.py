@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from dstrain.config.problems import describe
 from dstrain.config.secrets import leaves
-from dstrain.engine.user_json import UserJson, given
+from dstrain.engine.user_json import UserJson, explicit_value
 from dstrain.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ def check_keys(user_json: UserJson) -> None:
     for key in content.keys() - known:
         if close := get_close_matches(str(key), known, n=1, cutoff=0.85):
             raise UserError(f"{origin}: unknown key '{key}'. Did you mean '{close[0]}'?")
-    if given(content.get("data_types"), "grad_accum_dtype") not in (None, "fp32", "bf16", "fp16"):
+    if explicit_value(content.get("data_types"), "grad_accum_dtype") not in (None, "fp32", "bf16", "fp16"):
         raise UserError(f"{origin}: data_types.grad_accum_dtype should be fp32, bf16 or fp16.")
     for key, value in passed_on(user_json).items():
         try:
@@ -100,17 +100,14 @@ def check_keys(user_json: UserJson) -> None:
 
 
 def passed_on(user_json: UserJson) -> dict[str, Any]:
-    """The settings that reach DeepSpeed as the user wrote them."""
+    """Returns the settings that go to DeepSpeed as the user wrote them."""
     return _without(user_json.content, {*_TAKEN_OVER, *_UNSUPPORTED, *_REPLACED, *_WITHOUT_EFFECT})
 
 
-def requested_stage(user_json: UserJson) -> int:
-    return int(_parsed_zero(user_json)[1].stage)
-
-
-def zero_section(user_json: UserJson, stage: int) -> dict[str, Any]:
-    """The `zero_optimization` section for a run on `stage`, which may be above the one that the JSON asks for."""
+def zero_section(user_json: UserJson) -> dict[str, Any]:
+    """Returns the `zero_optimization` section to give DeepSpeed: the user's, checked and adjusted to its stage."""
     zero, parsed = _parsed_zero(user_json)
+    stage = int(parsed.stage)
     kept = {key: value for key, value in zero.items() if not key.startswith(("offload_", "cpu_offload"))}
     if kept.get("allgather_bucket_size", 0) % 2:  # DeepSpeed insists on an even number
         kept["allgather_bucket_size"] += 1
@@ -146,15 +143,15 @@ def _parsed_zero(user_json: UserJson) -> tuple[dict[str, Any], Any]:
 def _at(content: dict[str, Any], key: str) -> Any:
     value: Any = content
     for part in key.split("."):
-        value = given(value, part) if isinstance(value, dict) else None
+        value = explicit_value(value, part) if isinstance(value, dict) else None
     return value
 
 
 def _is_on(key: str, value: Any) -> bool:
-    """Files often carry a feature's section with the feature switched off."""
+    """Whether a feature is switched on. Files often include a feature's section with the feature off."""
     if isinstance(value, dict):
         if "enabled" in value:
-            return bool(given(value, "enabled"))
+            return bool(explicit_value(value, "enabled"))
         if key == "tensor_parallel":
             return any(_is_on(name, size) for name, size in leaves(value) if name.endswith("tp_size"))
         return any(_is_on(name, item) for name, item in value.items())
@@ -164,7 +161,7 @@ def _is_on(key: str, value: Any) -> bool:
 
 
 def _without(section: dict[str, Any], keys: set[str], above: str = "") -> dict[str, Any]:
-    """A copy without the dotted `keys`, and without values that are "auto"."""
+    """Returns a copy without the dotted `keys`, and without values that are "auto"."""
     return {
         name: _without(value, keys, f"{above}{name}.") if isinstance(value, dict) else value
         for name, value in section.items()

@@ -28,11 +28,18 @@ def document_attention(
     window: int = 0,
     cap: float = 0.0,
 ) -> Tensor:
-    """All three are (tokens, heads, width), with perhaps fewer heads of keys and values than of queries.
+    """Computes causal attention in which each token sees only its own document.
 
-    `bounds` holds each document's first token and then the number of tokens, as int32. The tokens are rows of `length`,
-    and no document crosses from one into the next.
-    A query sees `window` tokens, itself included, and `cap` is the limit of soft-capped scores. 0 turns either off.
+    Args:
+        query: Shape (tokens, heads, width).
+        key: Shape (tokens, heads, width), perhaps with fewer heads than `query`.
+        value: Like `key`.
+        bounds: The index of each document's first token, and then the number of tokens, as int32.
+        length: The tokens in a row. No document crosses from one row into the next.
+        scale: The factor on the scores.
+        dropout: The share of attention weights to drop.
+        window: How many tokens a query sees, itself included, or 0 for no limit.
+        cap: The limit of soft-capped scores, or 0 for none.
     """
     dtype = product_type(value)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
@@ -88,7 +95,7 @@ def _empty_results(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tup
 
 @register_flop_formula(torch.ops.dstrain.document_attention)
 def _flops(query: torch.Size, *rest: Any, **others: Any) -> int:
-    """For full rows. Without a formula, the compiler would take the operator for free to repeat."""
+    """Counts as if each row were one document. Without a formula, the compiler would think recomputing is free."""
     return 2 * query.numel() * rest[-1]
 
 
@@ -141,7 +148,7 @@ def _grouped(groups: int, *tensors: Tensor) -> list[Tensor]:
 def _blocks(
     q: Tensor, k: Tensor, bounds: Tensor, seed: Tensor | None, scale: float, dropout: float, window: int, cap: float
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor | float]]:
-    """A few queries at a time: they, the keys in their reach, the masked scores, and dropout's factors."""
+    """Yields blocks of queries, as their slice, the slice of keys in reach, the masked scores and dropout's factors."""
     generator = None if seed is None else torch.Generator(q.device).manual_seed(int(seed))
     for start, stop in pairwise(bounds.tolist()):
         for first in range(start, stop, _QUERY_BLOCK):
@@ -159,7 +166,7 @@ def _dropout_factors(scores: Tensor, share: float, generator: torch.Generator | 
     return torch.empty_like(scores).bernoulli_(1 - share, generator=generator).div_((1 - share) or 1)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:5])
     ctx.options = inputs[5:-1]
 
@@ -168,4 +175,4 @@ def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...
     return (*_attend_backward(gradient.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 7)
 
 
-_attend.register_autograd(_backward, setup_context=_remember)
+_attend.register_autograd(_backward, setup_context=_save_for_backward)

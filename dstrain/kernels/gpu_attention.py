@@ -1,4 +1,4 @@
-"""Causal attention within the documents of packed rows, as one of torch's own kernels. None waits for the device.
+"""`document_attention` on a GPU, through torch's own kernels. Nothing here synchronises with the device.
 
 The arguments are those of `document_attention`.
 """
@@ -17,10 +17,8 @@ from torch.nn.attention.varlen import varlen_attn
 
 # Up to torch 2.11, fewer heads of keys than of queries need no switch.
 _GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
-_TO_ROWS, _TO_TOKENS = (
-    "(row token) head width -> row head token width",
-    "row head token width -> (row token) head width",
-)
+_TO_ROWS = "(row token) head width -> row head token width"
+_TO_TOKENS = "row head token width -> (row token) head width"
 
 
 def gpu_attention(
@@ -34,7 +32,7 @@ def gpu_attention(
     window: int,
     cap: float,
 ) -> Tensor:
-    """FlashAttention where it applies, FlexAttention for soft-capped scores, and otherwise a mask for each row."""
+    """Uses FlashAttention where it applies, FlexAttention for soft-capped scores, and otherwise an explicit mask."""
     width, capability = query.shape[-1], torch.cuda.get_device_capability(query.device)
     widest = 256 if capability in ((8, 0), (9, 0)) else 192  # the others lack shared memory for backward
     suits_flash = query.dtype.itemsize == 2 and width == value.shape[-1] and width % 8 == 0 and width <= widest
@@ -59,7 +57,7 @@ def by_flex(
         return cap * torch.tanh(score / cap)
 
     q, k, v = (rearrange(each, _TO_ROWS, token=length) for each in (query, key, value))
-    mask = create_block_mask(_rule(bounds, len(q), length, window), len(q), None, length, length, query.device)
+    mask = create_block_mask(_mask_function(bounds, len(q), length, window), len(q), None, length, length, query.device)
     with torch.autocast(query.device.type, enabled=False):
         output: Any = flex_attention(q, k, v, capped, mask, scale, enable_gqa=True)
     return rearrange(output, _TO_TOKENS)
@@ -80,15 +78,15 @@ def by_mask(
     key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
     q, k, v = (rearrange(each, _TO_ROWS, token=length) for each in (query, key, value))
     rows, places = (torch.arange(count, device=query.device) for count in (len(q), length))
-    mask = _rule(bounds, len(q), length, window)(rows[:, None, None, None], None, places[:, None], places)
+    mask = _mask_function(bounds, len(q), length, window)(rows[:, None, None, None], None, places[:, None], places)
     if not cap:
         return rearrange(F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale), _TO_TOKENS)
     scores = (cap * torch.tanh((q @ k.mT).float() * (scale / cap))).masked_fill(~mask, -torch.inf)
     return rearrange(F.dropout(scores.softmax(-1), dropout).to(v.dtype) @ v, _TO_TOKENS)
 
 
-def _rule(bounds: Tensor, rows: int, length: int, window: int) -> Callable[..., Tensor]:
-    """Whether a query may see a key, in the form of FlexAttention's `mask_mod`."""
+def _mask_function(bounds: Tensor, rows: int, length: int, window: int) -> Callable[..., Tensor]:
+    """Returns a function that says whether a query may see a key, in the form of FlexAttention's `mask_mod`."""
     tokens = torch.arange(rows * length, dtype=bounds.dtype, device=bounds.device)
     documents = torch.bucketize(tokens, bounds, right=True).view(rows, length)
 
@@ -100,5 +98,5 @@ def _rule(bounds: Tensor, rows: int, length: int, window: int) -> Callable[..., 
 
 @cache
 def _compiled_flex() -> Any:
-    """Uncompiled, FlexAttention would hold all scores. Each window and number of rows needs its own graph."""
+    """Compiles FlexAttention, which would otherwise store all scores. Each window and row count needs a graph."""
     return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(by_flex, dynamic=False))

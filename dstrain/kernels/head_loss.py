@@ -1,6 +1,6 @@
-"""A linear head and its summed cross-entropy, a chunk of logits at a time.
+"""A linear output layer fused with cross-entropy, which holds only one chunk of logits at a time.
 
-Each chunk's gradients are taken while its logits are there, so no product is computed twice.
+Each chunk's gradients are computed in the forward pass, while its logits exist, so no product is computed twice.
 """
 
 from functools import cache
@@ -30,9 +30,10 @@ def head_loss(
     cap: float = 0.0,
     compiled: bool = False,
 ) -> Tensor:
-    """The logits are `scale * linear(hidden)`, soft-capped at `cap` if given.
+    """Returns the summed cross-entropy of `scale * linear(hidden, weight, bias)`, soft-capped at `cap` if given.
 
-    Only the tokens with the flat indices `chosen` count. The host finds those, as a GPU would have to be waited for.
+    Only the tokens at the flat indices `chosen` count. The caller finds them on the host, to avoid waiting for the GPU.
+    With `compiled`, the softmax is compiled on a GPU.
     """
     dtype = product_type(weight)
     wanted = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (hidden, weight, bias)]
@@ -90,9 +91,8 @@ def _loss_and_gradients(
 def _zeros(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chosen: Tensor, wanted: list[bool], *rest: Any
 ) -> list[Tensor]:
-    shapes = [
-        shape if w else (0,) for shape, w in zip((hidden.shape, weight.shape, weight.shape[:1]), wanted, strict=True)
-    ]
+    full_shapes = (hidden.shape, weight.shape, weight.shape[:1])
+    shapes = [shape if needed else (0,) for shape, needed in zip(full_shapes, wanted, strict=True)]
     return [hidden.new_zeros(shape, dtype=torch.float32) for shape in [(), *shapes]]
 
 
@@ -109,7 +109,7 @@ def _products(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _score(products: Tensor, targets: Tensor, scale: float, cap: float) -> tuple[Tensor, Tensor]:
-    """The loss, and its gradient by the products, which are overwritten."""
+    """Returns the loss and its gradient with respect to `products`, which may be overwritten."""
     logits = products.float()
     if scale != 1:
         logits *= scale
@@ -130,7 +130,7 @@ def _score(products: Tensor, targets: Tensor, scale: float, cap: float) -> tuple
 
 
 def _score_in_pieces(products: Tensor, targets: Tensor, scale: float, cap: float) -> tuple[Tensor, Tensor]:
-    """The fp32 copy of a few rows stays in a CPU's cache through all passes."""
+    """Runs `_score` on a few rows at a time, so that their fp32 copy stays in the CPU's cache."""
     total, step = products.new_zeros((), dtype=torch.float32), max(_IN_CACHE // products.shape[1], 1)
     for rows, wanted in zip(products.split(step), targets.split(step), strict=True):
         loss, rows[:] = _score(rows, wanted, scale, cap)
@@ -150,6 +150,7 @@ def _compiled_score() -> Any:
 
 
 def _add_product(total: Tensor, first: Tensor, second: Tensor) -> None:
+    """Adds `first @ second` to the fp32 tensor `total`, in place."""
     if first.dtype == total.dtype:
         total.addmm_(first, second)
     elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):

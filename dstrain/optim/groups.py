@@ -14,12 +14,12 @@ from dstrain.models.blocks import repeated_blocks
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """A pattern that names a module takes in everything below it."""
+    """Whether `name` matches a shell-style pattern. A pattern that names a module matches everything in it."""
     return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
 
 
 def freeze(key: str, module: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
-    """Freeze what matches, and return the norm layers whose statistics must stand still too."""
+    """Freezes the matching parameters, and returns the norm layers whose running statistics must be frozen too."""
     _require_matches(key, module, patterns)
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if matches(name, patterns):
@@ -31,7 +31,7 @@ def freeze(key: str, module: nn.Module, patterns: Sequence[str]) -> list[nn.Modu
 def parameter_groups(
     key: str, module: nn.Module, config: Optimizer, defaults: dict[str, Any], default_rules: Sequence[Rule]
 ) -> list[dict[str, Any]]:
-    """Groups with equal settings. None is empty: DeepSpeed would drop it and shift the others."""
+    """Groups the trained parameters by their settings. No group is empty, as DeepSpeed would drop it."""
     for number, rule in enumerate(config.rules):
         _require_matches(f"{key}.rules.{number}.match", module, rule.match)
     layers = layer_ids(module) if config.layer_decay else {}
@@ -53,7 +53,7 @@ def parameter_groups(
 
 
 def layer_ids(model: Any) -> dict[str, int]:
-    """Each parameter's depth: by the model's own account, by timm's, or else by its repeated blocks."""
+    """Returns each parameter's depth: from the model's `layer_ids`, timm's `group_matcher`, or its repeated blocks."""
     if hasattr(model, "layer_ids"):
         return dict(model.layer_ids())
     if hasattr(model, "group_matcher"):

@@ -1,4 +1,4 @@
-"""From `solver.optimizer` to a torch optimizer that is right on flat shards."""
+"""Builds the optimizer that `solver.optimizer` names, and checks that it works on ZeRO's flat shards."""
 
 import inspect
 from collections.abc import Callable
@@ -25,7 +25,7 @@ OPTIMIZERS = {
 
 @dataclass(frozen=True)
 class Part:
-    """How one part of a task is updated."""
+    """The optimizer and settings of one part of a task. `key` is its place in the config."""
 
     key: str
     settings: Optimization
@@ -41,48 +41,47 @@ def parts_of(solver: Solver) -> dict[str, Part]:
 
 
 def optimizer_target(key: str, config: Optimizer) -> Target:
-    recipe = resolve(key, config, OPTIMIZERS, positional=1)
-    if config.target in OPTIMIZERS and "fused" in inspect.signature(recipe.factory).parameters:
-        recipe = replace(recipe, params={"fused": not recipe.params.get("foreach")} | recipe.params)
+    target = resolve(key, config, OPTIMIZERS, positional=1)
+    if config.target in OPTIMIZERS and "fused" in inspect.signature(target.factory).parameters:
+        target = replace(target, params={"fused": not target.params.get("foreach")} | target.params)
     try:
-        _sample(recipe)
+        _trial_optimizer(target)
     except (ValueError, TypeError, RuntimeError, IndexError) as error:
         raise UserError(f"{key}.params: {error}") from None
-    if config.target not in OPTIMIZERS and not _is_element_wise(recipe.build):
+    if config.target not in OPTIMIZERS and not _is_element_wise(target.build):
         raise UserError(
             f"{key}.target: {config.target} does not treat each element alike, so it would learn something else on "
             f"each ZeRO stage. Use an element-wise optimizer, or one of {', '.join(OPTIMIZERS)}."
         )
-    return recipe
+    return target
 
 
-def base_rate(recipe: Target) -> float:
-    return float(_sample(recipe).defaults["lr"])
+def base_rate(target: Target) -> float:
+    return float(_trial_optimizer(target).defaults["lr"])
 
 
-def state_slots(recipe: Target) -> int:
+def state_slots(target: Target) -> int:
     """How many numbers the optimizer keeps for each parameter."""
     parameter = nn.Parameter(torch.ones(2, 2))
     parameter.grad = torch.ones(2, 2)
-    optimizer = recipe.build([parameter])
+    optimizer = target.build([parameter])
     optimizer.step()
     return sum(isinstance(kept, Tensor) and kept.shape == (2, 2) for kept in optimizer.state[parameter].values())
 
 
-def optimizer_groups(recipe: Target, config: Optimizer, module: nn.Module) -> list[dict[str, Any]]:
-    rules = getattr(recipe.factory, "default_rules", [])
-    return parameter_groups(recipe.key, module, config, _sample(recipe).defaults, rules)
+def optimizer_groups(target: Target, config: Optimizer, module: nn.Module) -> list[dict[str, Any]]:
+    rules = getattr(target.factory, "default_rules", [])
+    return parameter_groups(target.key, module, config, _trial_optimizer(target).defaults, rules)
 
 
-def _sample(recipe: Target) -> torch.optim.Optimizer:
-    return recipe.build([nn.Parameter(torch.zeros(1))])
+def _trial_optimizer(target: Target) -> torch.optim.Optimizer:
+    return target.build([nn.Parameter(torch.zeros(1))])
 
 
 def _is_element_wise(build: Callable[[list[nn.Parameter]], Any]) -> bool:
-    """Whether a large matrix, and the same numbers as two flat shards, take the same steps."""
-    numbers = (
-        torch.randn(4, 128, 128, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.1, 2, 128)[:, None]
-    )
+    """Whether the optimizer takes the same steps on a matrix as on the same numbers cut into two flat shards."""
+    numbers = torch.randn(4, 128, 128, generator=torch.Generator().manual_seed(0))
+    numbers *= torch.linspace(0.1, 2, 128)[:, None]
 
     def trained(cut: Callable[[Tensor], Any]) -> Tensor:
         parameters = [nn.Parameter(piece.clone()) for piece in cut(numbers[0])]

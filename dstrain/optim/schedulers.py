@@ -1,4 +1,4 @@
-"""Rate schedules, as factors of the optimizer's rate. All but the plateau's are functions of the update number."""
+"""Learning-rate schedulers. Each gives a factor on the optimizer's rate."""
 
 import math
 from collections.abc import Sequence
@@ -9,14 +9,13 @@ from dstrain.config.schema import Fraction, Natural, NonNegative, Optimization
 from dstrain.config.targets import Target, resolve
 from dstrain.errors import UserError
 
-_CLASSES = {
-    "constant": "LRScheduler",
-    "cosine": "Cosine",
-    "linear": "Linear",
-    "step": "MultiStep",
-    "plateau": "Plateau",
+SCHEDULERS = {
+    "constant": f"{__name__}.LRScheduler",
+    "cosine": f"{__name__}.Cosine",
+    "linear": f"{__name__}.Linear",
+    "step": f"{__name__}.MultiStep",
+    "plateau": f"{__name__}.Plateau",
 }
-SCHEDULERS = {name: f"{__name__}.{kind}" for name, kind in _CLASSES.items()}
 
 
 def scheduler_target(key: str, settings: Optimization) -> Target:
@@ -25,6 +24,8 @@ def scheduler_target(key: str, settings: Optimization) -> Target:
 
 @dataclass(frozen=True)
 class Horizon:
+    """What a scheduler knows of the run: its length and an epoch's, in updates, and the optimizer's base rate."""
+
     total_steps: int
     steps_per_epoch: int
     rate: float
@@ -32,7 +33,16 @@ class Horizon:
 
 @dataclass
 class LRScheduler:
-    """A warm-up, and then a constant rate. A subclass overrides `after_warmup`."""
+    """A warm-up followed by a constant rate. Subclasses override `after_warmup`.
+
+    Args:
+        horizon: The run's length and base rate, which dstrain supplies.
+        warmup_iterations: The length of the warm-up in updates.
+        warmup_epochs: The length of the warm-up in epochs, instead.
+        warmup_start_factor: The share of the base rate from which the warm-up starts.
+        warmup_shape: Whether the rate rises linearly or with the logarithm of the update number.
+        min_lr: The lowest rate after the warm-up.
+    """
 
     horizon: Horizon
     warmup_iterations: Natural = 0
@@ -41,7 +51,7 @@ class LRScheduler:
     warmup_shape: Literal["linear", "log"] = "linear"
     min_lr: NonNegative = 0
     state: dict[str, Any] = field(default_factory=dict, init=False)
-    """What a checkpoint keeps."""
+    """Saved in checkpoints, and restored on resuming."""
 
     def __post_init__(self) -> None:
         if self.warmup_iterations and self.warmup_epochs:
@@ -52,7 +62,7 @@ class LRScheduler:
         self.floor = self.min_lr / self.horizon.rate if self.min_lr else 0.0
 
     def factor(self, step: int) -> float:
-        """For the update that has `step` updates before it. The last update of the warm-up has the full rate."""
+        """Returns the factor for update `step`, counted from 0. The last update of the warm-up has the full rate."""
         if step + 1 >= self.warmup:
             return max(self.after_warmup(step), self.floor)
         risen = math.log(step + 1, self.warmup) if self.warmup_shape == "log" else (step + 1) / self.warmup
@@ -62,6 +72,7 @@ class LRScheduler:
         return 1.0
 
     def progress(self, step: int) -> float:
+        """Returns the share of the updates after the warm-up that are done."""
         return max(step - self.warmup, 0) / max(self.horizon.total_steps - self.warmup, 1)
 
     def observe(self, step: int, score: float) -> None:
@@ -69,17 +80,23 @@ class LRScheduler:
 
 
 class Cosine(LRScheduler):
+    """Decays the rate along half a cosine, to `min_lr` at the end of the run."""
+
     def after_warmup(self, step: int) -> float:
         return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * self.progress(step))) / 2
 
 
 class Linear(LRScheduler):
+    """Decays the rate linearly, to `min_lr` at the end of the run."""
+
     def after_warmup(self, step: int) -> float:
         return 1 - (1 - self.floor) * self.progress(step)
 
 
 @dataclass
 class MultiStep(LRScheduler):
+    """Multiplies the rate by `gamma` at each of `milestone_epochs` and `milestone_iterations`."""
+
     milestone_epochs: Sequence[NonNegative] = ()
     milestone_iterations: Sequence[Natural] = ()
     gamma: Fraction = 0.1
@@ -97,6 +114,15 @@ class MultiStep(LRScheduler):
 
 @dataclass
 class Plateau(LRScheduler):
+    """Lowers the rate when the validation score stops improving.
+
+    Args:
+        gamma: The factor by which the rate is lowered.
+        patience: How many evaluations in a row may pass without an improvement.
+        threshold: The relative gain that counts as an improvement.
+        cooldown: How many evaluations after lowering the rate do not count towards `patience`.
+    """
+
     gamma: Fraction = 0.1
     patience: Natural = 10
     threshold: NonNegative = 1e-4

@@ -1,4 +1,4 @@
-"""LARS and LAMB. Their norms are those of whole tensors, even where ZeRO hands the optimizer flat shards."""
+"""LARS and LAMB. They use the norms of whole tensors, even where ZeRO gives the optimizer flat shards."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -11,18 +11,20 @@ from dstrain.distributed import ranks
 
 
 class TrustRatioOptimizer(torch.optim.Optimizer):
+    """The base of optimizers that scale each tensor's update by a ratio of norms."""
+
     default_rules: ClassVar[list[Rule]] = []
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
         super().__init__(params, defaults | {"trust_ratio": True})
         self.places: dict[Tensor, list[slice]] | None = None
-        """Under ZeRO: where this rank's piece of each tensor lies in a shard, in the same order on all ranks."""
+        """Under ZeRO, each shard's slices, one for each parameter and in the same order on all ranks."""
 
     def pieces(self, parameter: Tensor, values: Tensor) -> list[Tensor]:
         return [values[place] for place in self.places[parameter]] if self.places else [values]
 
     def norms(self, parameter: Tensor, other: Tensor) -> Tensor:
-        """Shape [2, tensors]: the norms of the weights, and of `other` cut up alike."""
+        """Returns the norm of each tensor in `parameter` and in `other`, with shape [2, tensors]."""
         pieces = self.pieces(parameter, parameter) + self.pieces(parameter, other)
         norms = torch.stack([torch.linalg.vector_norm(piece) for piece in pieces]).view(2, -1)
         return ranks.all_sum(norms.square()).sqrt() if self.places else norms
@@ -42,6 +44,16 @@ class TrustRatioOptimizer(torch.optim.Optimizer):
 
 
 class Lars(TrustRatioOptimizer):
+    """SGD with layer-wise adaptive rate scaling. By default, biases and norm layers get no decay and no scaling.
+
+    Args:
+        params: The parameters or parameter groups.
+        lr: The learning rate.
+        momentum: The momentum factor.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        trust_coefficient: The norm of a tensor's step relative to its own norm, at a rate of 1.
+    """
+
     default_rules: ClassVar[list[Rule]] = [Rule(max_ndim=1, weight_decay=0, trust_ratio=False)]
 
     def __init__(
@@ -66,6 +78,16 @@ class Lars(TrustRatioOptimizer):
 
 
 class Lamb(TrustRatioOptimizer):
+    """Adam with each tensor's step scaled to the tensor's norm.
+
+    Args:
+        params: The parameters or parameter groups.
+        lr: The learning rate.
+        betas: The decay rates of the gradient's first and second moments.
+        eps: Added to the root of the second moment.
+        weight_decay: The decoupled decay, which is added to the step before it is scaled.
+    """
+
     def __init__(
         self,
         params: Iterable[Any],

@@ -1,4 +1,4 @@
-"""Messages on the screen: above a progress bar on a terminal, and as plain lines elsewhere."""
+"""Console output: log messages and progress bars."""
 
 import logging
 import os
@@ -16,13 +16,15 @@ LOGGER = logging.getLogger("dstrain")
 
 
 class Formatter(logging.Formatter):
+    """Labels warnings and errors, and hides credentials."""
+
     def format(self, record: logging.LogRecord) -> str:
         record.label = {logging.WARNING: "warning: ", logging.CRITICAL: "error: "}.get(record.levelno, "")
         return hide_in_text(super().format(record))
 
 
-class _Screen(logging.Handler):
-    """Looks its stream up each time, because the progress bar swaps it to keep lines above itself."""
+class _ConsoleHandler(logging.Handler):
+    """Prints to the current `sys.stdout` or `sys.stderr`, which a progress bar replaces while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "shown_by_bar", False):
@@ -32,34 +34,25 @@ class _Screen(logging.Handler):
 
 
 def start_logging(quiet: bool = False) -> None:
-    """Only rank 0 speaks, except for the error that ends a job."""
-    handler = _Screen()
+    """Sends dstrain's log to the console. Ranks other than 0 print only the error that ends a job."""
+    handler = _ConsoleHandler()
     handler.setFormatter(Formatter("%(label)s%(message)s"))
     LOGGER.handlers, LOGGER.propagate = [handler], False
     level = logging.WARNING if quiet else logging.INFO
     LOGGER.setLevel(level if os.environ.get("RANK", "0") == "0" else logging.CRITICAL)
     # If torchao is installed, transformers imports it, and torch warns there of something that no user can change.
-    logging.getLogger("torch.utils._pytree").addFilter(_is_no_warning)
-
-
-def _is_no_warning(record: logging.LogRecord) -> bool:
-    return record.levelno != logging.WARNING
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
 
 
 def training_bar() -> Progress:
     figures = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
-    return Progress(
-        BarColumn(bar_width=None),
-        figures,
-        transient=True,
-        refresh_per_second=2,
-        disable=not _on_a_terminal(),
-    )
+    hidden = not _on_a_terminal()
+    return Progress(BarColumn(bar_width=None), figures, transient=True, refresh_per_second=2, disable=hidden)
 
 
 @contextmanager
-def work_bar(description: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function to call with the amounts done and to do."""
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Shows a progress bar. Yields a function to call with the amount done and the total."""
     shown = _on_a_terminal() and os.environ.get("RANK", "0") == "0"
     columns = [TextColumn(description, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()]
     with Progress(*columns, console=Console(), transient=True, disable=not shown) as bar:
@@ -68,5 +61,5 @@ def work_bar(description: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def _on_a_terminal() -> bool:
-    """mpirun gives each rank a terminal, even when its own output goes to a file."""
+    """Whether output goes to a terminal. mpirun gives each rank one even when its own output goes to a file."""
     return sys.stdout.isatty() and "OMPI_COMM_WORLD_RANK" not in os.environ

@@ -1,4 +1,4 @@
-"""The arithmetic that a model nominally needs, whichever way its operators are computed."""
+"""Counts the FLOPs that a model needs by its definition, regardless of which kernels compute it."""
 
 import math
 from collections.abc import Callable
@@ -29,6 +29,7 @@ _ATTENTIONS = (F.scaled_dot_product_attention, product_attention)
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:
+    """Returns the device's peak FLOP/s in half precision, or None if it is unknown or the run is in fp32."""
     if device.type != "cuda" or precision == "fp32":
         return None
     name = torch.cuda.get_device_name(device)
@@ -36,7 +37,10 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
 
 
 def training_flops(model: nn.Module, probe: Callable[[], int]) -> float | None:
-    """Per sample, forward and backward. `probe` runs the model's forward pass and returns the number of samples."""
+    """Returns the FLOPs of one sample's forward and backward pass.
+
+    `probe` runs the model's forward pass and returns the number of samples.
+    """
     counter = _Counter()
     convolutions = [module for module in model.modules() if isinstance(module, _ConvNd)]
     hooks = [module.register_forward_pre_hook(counter.enter_convolution) for module in convolutions]
@@ -54,7 +58,7 @@ class _Counter(TorchFunctionMode):
     above_trained_layer = False
 
     def add(self, multiply_adds: int, weight: Tensor | None = None) -> None:
-        """Backward repeats a product once for each factor that needs a gradient, so frozen layers count less."""
+        """Counts a product. Backward repeats it for each factor that needs a gradient, so frozen layers count less."""
         second_factor_learns = self.above_trained_layer if weight is None else weight.requires_grad
         self.multiply_adds += multiply_adds * (1 + self.above_trained_layer + second_factor_learns)
         self.above_trained_layer |= second_factor_learns
@@ -77,7 +81,6 @@ class _Counter(TorchFunctionMode):
             self.add(output.numel() * factors[0].shape[-1], weight)
         elif func in _ATTENTIONS and len(args) > 1:
             self.add((args[0].numel() + output.numel()) * args[1].shape[-2])
-        self.above_trained_layer |= any(
-            isinstance(a, nn.Parameter) and a.requires_grad for a in (*args, *kwargs.values())
-        )
+        arguments = (*args, *kwargs.values())
+        self.above_trained_layer |= any(isinstance(a, nn.Parameter) and a.requires_grad for a in arguments)
         return output

@@ -1,4 +1,4 @@
-"""A run's folder: claiming it, and the files that describe the run. Only rank 0 writes them."""
+"""A run's folder: its lock, and the files that describe the run. Only rank 0 writes them."""
 
 import json
 import logging
@@ -46,13 +46,15 @@ _SHARED_DISK_SECONDS = 5
 
 class _LogFile(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is told once, by the next write of metrics or of a checkpoint, and not for every line."""
+        """Ignores a full disk here. The next write of metrics or of a checkpoint reports it once."""
 
 
 class RunFolder:
-    """A store cannot append to a file, so for a run in a store the logs grow in `local` and are uploaded.
+    """Locks a run's folder and writes its config, logs and summary.
 
-    On rank 0, `location` refuses to replace any file that the run did not make."""
+    An object store cannot append to a file, so there the logs are written to the temporary folder `local` and then
+    uploaded. On rank 0, `location` refuses to replace any file that the run did not make.
+    """
 
     def __init__(self, location: Location) -> None:
         self.location, self.store = location, CheckpointStore(location)
@@ -67,21 +69,22 @@ class RunFolder:
         self._uploaded: dict[Path, tuple[int, int]] = {}
         found: tuple[list[int], bool] = self._claim() if ranks.rank() == 0 else ([], False)
         self.steps, self.holds_a_run = ranks.from_first(found)
-        """The steps of its checkpoints, newest first, and whether it has any or weights."""
+        """The steps of its checkpoints, newest first, and whether it holds checkpoints or weights."""
         self.require_free(_RECORDS)
 
     def require_free(self, patterns: Sequence[str]) -> None:
-        """Refuse to go on if files that the run did not make match these shell-style patterns. All ranks call this."""
+        """Raises an error if a file that the run did not make matches a glob pattern. All ranks must call it."""
         if problem := ranks.from_first(self._ledger and self._ledger.conflict(patterns)):
             self.close()
             raise UserError(problem)
 
     def local_file(self, name: str) -> Path:
-        """The path at which a library may write a file of the run's. For a store, it is uploaded with the logs."""
+        """Returns the local path at which to write a file of the run. For a store, it is uploaded with the logs."""
         (self.location / name).claim()
         return self.local / name
 
-    def require_fit_for_training(self, resume: bool) -> None:
+    def require_ready_to_train(self, resume: bool) -> None:
+        """Raises an error if training would overwrite a run or a user's files, or if a rank cannot see the folder."""
         if self.holds_a_run and not resume:
             remedy = "Continue that with --auto_resume, or choose another --name."
             raise UserError(f"{self.location} is already in use: it holds a run. {remedy}")
@@ -110,7 +113,7 @@ class RunFolder:
             )
 
     def begin(self, config: Config, deepspeed_json: Any, inputs: Inputs, step: int, evaluated_step: int) -> None:
-        """Describe the run, and forget what an earlier start logged after the point from which this one goes on."""
+        """Writes the files that describe the run, and drops the metrics that an earlier start logged after `step`."""
         if ranks.rank() != 0:
             return
         self.store.sweep()
@@ -130,10 +133,10 @@ class RunFolder:
         for record in self._early.buffer:
             self._log.handle(record)
         LOGGER.addHandler(self._log)
-        self.secure_logs()
+        self.flush_logs()
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """A line that a kill has torn is left out."""
+        """Returns the logged rows, except a line that a kill has left incomplete."""
         path, rows = self.local / METRICS, []
         for line in path.read_bytes().splitlines() if path.exists() else []:
             with suppress(ValueError):
@@ -150,8 +153,8 @@ class RunFolder:
     def write_summary(self, summary: dict[str, Any]) -> None:
         self._write(SUMMARY, json.dumps(_finite(summary), indent=2) + "\n")
 
-    def secure_logs(self) -> None:
-        """Make sure that the folder is still this job's, and that the logs last as long as the next checkpoint."""
+    def flush_logs(self) -> None:
+        """Checks that this job still holds the lock, and syncs the logs to disk or uploads them."""
         if not self._lock:
             return
         self._lock.check()
@@ -172,7 +175,7 @@ class RunFolder:
         self.close()
 
     def close(self) -> None:
-        self.secure_logs()
+        self.flush_logs()
         LOGGER.removeHandler(self._early)
         if self._log:
             LOGGER.removeHandler(self._log)
@@ -208,7 +211,7 @@ class RunFolder:
 
 
 def model_description(config: Config, inputs: Inputs) -> dict[str, str]:
-    """The files from which a run's model can be built again, by name."""
+    """Returns the names and contents of the files from which a run's model can be rebuilt."""
     classes = json.dumps(inputs.classes, indent=2, ensure_ascii=False)
     return {
         CONFIG: dump_yaml(saved_tree(config)),
@@ -225,14 +228,14 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replaces NaN and infinity, which JSON lacks, by None."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _environment() -> dict[str, Any]:
-    """No variable of the environment is listed, as any might hold a credential."""
+    """Returns the versions and hardware. Environment variables are left out, since any might hold a credential."""
     return {
         "dstrain": __version__,
         "python": platform.python_version(),

@@ -1,4 +1,4 @@
-"""The curves of a run, and its previews."""
+"""Draws a run's training curves and preview images."""
 
 import math
 from pathlib import Path
@@ -15,7 +15,7 @@ _COLUMNS = 4
 
 
 def draw_curves(rows: list[dict[str, Any]], path: Path) -> None:
-    """One panel for each quantity, with a line for each split and for the average's metrics."""
+    """Plots each logged quantity in a panel, with a line for each split and for the EMA's metrics."""
     from matplotlib.figure import Figure
 
     panels: dict[str, dict[str, list[tuple[int, float]]]] = {}
@@ -39,7 +39,7 @@ def draw_curves(rows: list[dict[str, Any]], path: Path) -> None:
 
 
 def save_grid(images: Tensor, path: Path) -> np.ndarray:
-    """Write a batch of pictures as one, and return its pixels."""
+    """Saves a batch of images as one grid, and returns its pixels."""
     padded = F.pad(images.detach().float().cpu().expand(-1, 3, -1, -1), (1, 1, 1, 1, 0, 0, 0, -len(images) % _COLUMNS))
     grid = rearrange(padded, "(row column) c h w -> (row h) (column w) c", column=_COLUMNS)
     pixels = (grid.clamp(0, 1) * 255).round().byte().numpy()

@@ -39,7 +39,7 @@ class Wandb:
             settings=wandb.Settings(x_disable_meta=True, console="off", quiet=True),
         )
         self._run.config.update(config, allow_val_change=True)
-        # Its own step may never go back, whereas a resumed run repeats the updates since its checkpoint.
+        # wandb's step cannot go back, but a resumed run repeats the updates since its checkpoint.
         self._run.define_metric("*", step_metric="step")
         self.run_id: str = self._run.id
 
@@ -86,7 +86,7 @@ def _mlflow_name(name: str) -> str:
 
 
 class Trackers:
-    """They are fed from a thread, and one that fails is dropped: a server's trouble must not cost a run."""
+    """Sends metrics to the trackers from a thread. A tracker that fails is dropped, so that it cannot end the run."""
 
     def __init__(self, names: Sequence[str], folder: RunFolder) -> None:
         config = saved_settings(Location.parse(folder.local))
@@ -103,20 +103,19 @@ class Trackers:
         ids_file.replace(json.dumps(ids | {name: tracker.run_id for name, tracker in self._open.items()}).encode())
 
     def record(self, step: int, values: dict[str, float]) -> None:
-        self._sender.submit(self._tell_each, lambda tracker: tracker.record(step, values))
+        self._sender.submit(self._call_each, lambda tracker: tracker.record(step, values))
 
     def close(self, status: str) -> None:
-        closing = self._sender.submit(self._tell_each, lambda tracker: tracker.close(status))
+        closing = self._sender.submit(self._call_each, lambda tracker: tracker.close(status))
         if late := wait([closing], CLOSING_SECONDS).not_done:
-            log.warning(
-                f"{' or '.join(self._open)} has not answered for {CLOSING_SECONDS} s, and lacks the last points."
-            )
+            names = " or ".join(self._open)
+            log.warning(f"{names} has not answered for {CLOSING_SECONDS} s, and lacks the last points.")
         self._sender.shutdown(wait=not late, cancel_futures=True)
 
-    def _tell_each(self, tell: Callable[[Wandb | Mlflow], None]) -> None:
+    def _call_each(self, call: Callable[[Wandb | Mlflow], None]) -> None:
         for name, tracker in list(self._open.items()):
             try:
-                tell(tracker)
+                call(tracker)
             except Exception as error:
                 del self._open[name]
                 log.warning(f"--{name} failed, and the run goes on without it: {error}")

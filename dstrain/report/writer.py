@@ -14,6 +14,8 @@ from dstrain.report.trackers import Trackers
 
 
 class MetricWriter:
+    """Sends metrics and preview images to every destination that the run has."""
+
     def __init__(self, folder: RunFolder, trackers: Sequence[str], tensorboard: bool = False, step: int = 0) -> None:
         """`step` is where the run starts. TensorBoard forgets what an earlier start logged after it."""
         self._folder, self._writes = folder, ranks.rank() == 0
@@ -48,7 +50,7 @@ class MetricWriter:
 
 
 def peak_memory(device: torch.device) -> int:
-    """This rank's peak in bytes: of the GPU, or on a CPU of the whole process."""
+    """Returns this rank's peak memory in bytes: the GPU's, or on a CPU the whole process's."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

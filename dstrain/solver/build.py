@@ -14,12 +14,12 @@ from dstrain.config.targets import resolve
 from dstrain.data.images.base import ImageSet
 from dstrain.data.loader import BatchLayout
 from dstrain.distributed import ranks
-from dstrain.distributed.watchdog import Job
+from dstrain.distributed.watchdog import JobMonitor
 from dstrain.engine.heap import keep_freed_memory
 from dstrain.engine.layout import Layout
 from dstrain.engine.parameters import freeze_parts
 from dstrain.engine.prepare import Preparation
-from dstrain.engine.sharded_build import fill, is_hollow, sharded_build
+from dstrain.engine.sharded_build import fill, lacks_values, sharded_build
 from dstrain.engine.task_engine import TaskEngine
 from dstrain.errors import UserError
 from dstrain.optim.optimizers import base_rate, parts_of
@@ -81,7 +81,7 @@ def build_and_plan(
         useful = trains and _is_read_again(split, config, data) and not (limit and layout.device.type == "cpu")
         if isinstance(dataset, ImageSet) and dataset.cache == "auto" and not useful:
             dataset.cache = False
-    sizes = [p.nbytes // (ranks.world_size() if is_hollow(p) else 1) for p in task.parameters() if not p.is_meta]
+    sizes = [p.nbytes // (ranks.world_size() if lacks_values(p) else 1) for p in task.parameters() if not p.is_meta]
     hardware = this_hardware(layout.device, limit, sum(sizes) + sum(buffer.nbytes for buffer in task.buffers()))
     if trains and hardware.on_gpu:
         kept = device_bytes(config, data.train_set, data.val_set, layout.device, layout.dims)
@@ -98,7 +98,7 @@ def build_and_plan(
     return PlannedTask(data, planner, plan, planner.layout_of(plan), batches, preparation)
 
 
-def build_engine(config: Config, planned: PlannedTask, job: Job, cleanup: ExitStack) -> TaskEngine:
+def build_engine(config: Config, planned: PlannedTask, job: JobMonitor, cleanup: ExitStack) -> TaskEngine:
     """Puts the task on its devices. Make any loaders first, so that their workers are forked from a small process."""
     cleanup.callback(planned.layout.close)
     cleanup.callback(job.on_failure(lambda _: planned.layout.close()))
@@ -107,7 +107,12 @@ def build_engine(config: Config, planned: PlannedTask, job: Job, cleanup: ExitSt
 
 
 def build_trainer(
-    config: Config, planned: PlannedTask, folder: RunFolder, job: Job, cleanup: ExitStack, identity: dict[str, Any]
+    config: Config,
+    planned: PlannedTask,
+    folder: RunFolder,
+    job: JobMonitor,
+    cleanup: ExitStack,
+    identity: dict[str, Any],
 ) -> Trainer:
     """A trainer with the user's callbacks, then evaluation and saving. All that it opens is added to `cleanup`."""
     data, layout, solver = planned.data, planned.layout, config.solver

@@ -11,7 +11,7 @@ from typing import Any
 from dstrain.data.loader import EvalLoader
 from dstrain.data.reading import require_enough_readable
 from dstrain.distributed import ranks
-from dstrain.distributed.watchdog import Job
+from dstrain.distributed.watchdog import JobMonitor
 from dstrain.engine.task_engine import TaskEngine
 from dstrain.kernels.batch_norm import averaging_statistics, batch_norms
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Evaluator:
     engine: TaskEngine
-    job: Job
+    job: JobMonitor
     max_unreadable_share: float
 
     def metrics(self, loader: EvalLoader) -> dict[str, float]:

@@ -19,7 +19,7 @@ from dstrain.config.sizes import in_units
 from dstrain.config.targets import resolve
 from dstrain.distributed import ranks
 from dstrain.distributed.parallel_dims import ParallelDims
-from dstrain.distributed.watchdog import Job
+from dstrain.distributed.watchdog import JobMonitor
 from dstrain.engine.agreement import OutOfMemoryEverywhereError
 from dstrain.engine.heap import keep_freed_memory
 from dstrain.engine.layout import Layout, resolve_layout
@@ -51,7 +51,7 @@ _COMPILED = {"none": "", "blocks": ", compiled", "cuda graph": ", compiled into 
 log = logging.getLogger(__name__)
 
 
-def run(request: Request, config: Config, job: Job) -> tuple[Location, bool]:
+def run(request: Request, config: Config, job: JobMonitor) -> tuple[Location, bool]:
     """Returns the run's folder, and False if a signal stopped the run.
 
     After an error nothing is cleaned up here: the ranks may be out of step, and the job ends the process.
@@ -75,7 +75,7 @@ def run(request: Request, config: Config, job: Job) -> tuple[Location, bool]:
     finished = this.train(phase) if phase and trains else this.evaluate(phase)
     ranks.barrier()
     with job.cleanup:
-        job.relax()
+        job.reset()
     return home, finished
 
 
@@ -84,7 +84,7 @@ class _Run:
     request: Request
     config: Config
     layout: Layout
-    job: Job
+    job: JobMonitor
     folder: RunFolder
     home: Location
     """The run's folder. For a phase that trains, `folder` lies within it."""
@@ -92,7 +92,7 @@ class _Run:
 
     def train(self, phase: Phase) -> bool:
         """If the first update runs out of memory, the run starts again with a leaner plan."""
-        self.folder.require_fit_for_training(self.request.auto_resume or bool(self.request.resume_name))
+        self.folder.require_ready_to_train(self.request.auto_resume or bool(self.request.resume_name))
         plans: list[Option] = []
         while True:
             cleanup = self.job.cleanup.enter_context(ExitStack())

@@ -13,9 +13,9 @@ from dstrain.checkpoint.manifest import OPTIMIZER, WEIGHTS
 from dstrain.checkpoint.saver import Slot
 from dstrain.config.schema import Config
 from dstrain.distributed import ranks
-from dstrain.distributed.watchdog import Job
+from dstrain.distributed.watchdog import JobMonitor
 from dstrain.engine.task_engine import TaskEngine
-from dstrain.report.console import work_bar
+from dstrain.report.console import progress_bar
 from dstrain.report.folder import model_description
 from dstrain.solver.loaders import validation_loader
 from dstrain.solver.task_and_data import TaskAndData
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 class SolverServices:
     def __init__(
-        self, config: Config, data: TaskAndData, engine: TaskEngine, job: Job, folder: Location, output: Location
+        self, config: Config, data: TaskAndData, engine: TaskEngine, job: JobMonitor, folder: Location, output: Location
     ) -> None:
         self.device, self.seed, self.folder, self.output = engine.layout.device, config.seed, folder, output
         self.train_set, self.val_set = data.given_sets.get("train"), data.given_sets.get("val")
@@ -76,4 +76,4 @@ class SolverServices:
         self._job.tick_together()
 
     def bar(self, description: str) -> Any:
-        return work_bar(description)
+        return progress_bar(description)

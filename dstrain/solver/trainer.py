@@ -12,7 +12,7 @@ from torch import Tensor
 from dstrain.config.schema import Config
 from dstrain.data.loader import Update
 from dstrain.distributed import ranks
-from dstrain.distributed.watchdog import Job
+from dstrain.distributed.watchdog import JobMonitor
 from dstrain.engine.agreement import check_memory, sharing_out_of_memory
 from dstrain.engine.task_engine import StepResult, TaskEngine
 from dstrain.errors import RunError, StopRequestedError
@@ -34,7 +34,7 @@ class Trainer:
     loaders: Loaders
     schedulers: dict[str, LRScheduler]
     folder: RunFolder
-    job: Job
+    job: JobMonitor
     callbacks: dict[str, Callback] = field(default_factory=dict)
     state: TrainState = field(default_factory=TrainState)
     interrupted: bool = False

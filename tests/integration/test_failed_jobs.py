@@ -29,7 +29,7 @@ from dstrain.report.console import start_logging
 
 start_logging()
 watchdog.ANSWER_SECONDS = 0.5
-job = watchdog.Job()
+job = watchdog.JobMonitor()
 job.on_failure(lambda failure: time.sleep(600))
 job.fail(UserError("a mistake"))
 """

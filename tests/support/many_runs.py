@@ -25,8 +25,8 @@ for name, (arguments, environment) in json.loads(plan.read_text()).items():
         results[name] = {"status": 0 if run(*read_request(arguments), job)[1] else 143}
     except (UserError, RunError) as error:
         results[name] = {"status": 2 if isinstance(error, UserError) else 1, "error": str(error)}
-        job.say_last_words(Failure(str(error), grace_seconds=15))
-        job.relax()
+        job.run_failure_callbacks(Failure(str(error), grace_seconds=15))
+        job.reset()
     except Exception as error:
         job.fail(error)
     for key in environment:

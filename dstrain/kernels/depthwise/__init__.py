@@ -1,8 +1,7 @@
 """Depth-wise convolution with large kernels.
 
-`direct`, `planar`, `strips`, `spectral` and `toeplitz` are exact methods. `choice` picks one, on a GPU by `measuring`.
-`function` ties them into autograd, and `layer` puts the result into models. `strided` mends one slow pass of strided
-layers.
+`direct`, `planar`, `spectral` and `toeplitz` are exact methods. `choice` picks one, on a GPU with the timings of
+`measuring`. `function` connects them to autograd, and `layer` puts the operator into a model's layers.
 """
 
 from dstrain.kernels.depthwise.function import depthwise_conv2d

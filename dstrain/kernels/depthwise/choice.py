@@ -9,11 +9,11 @@ import torch
 
 from dstrain.kernels.depthwise import direct, spectral, toeplitz
 from dstrain.kernels.depthwise.measuring import measured
-from dstrain.kernels.depthwise.problem import Choice, Problem, Work
+from dstrain.kernels.depthwise.problem import Choice, Cost, Problem
 
-# Nanoseconds for one unit of each kind of work, fitted to two cores: AVX2 in fp32, and AVX-512 in bf16.
-_CPU_FP32 = Work(calls=12_000, moved=1 / 8, products=1 / 65, taps=1 / 36)
-_CPU_HALF = Work(calls=12_000, moved=1 / 9, products=1 / 250, taps=1 / 90)
+# Nanoseconds for one unit of each count, fitted to two cores: AVX2 in fp32, and AVX-512 in bf16.
+_CPU_FP32 = Cost(calls=12_000, moved=1 / 8, products=1 / 65, taps=1 / 36)
+_CPU_HALF = Cost(calls=12_000, moved=1 / 9, products=1 / 250, taps=1 / 90)
 
 # Up to these sizes the libraries have tuned kernels for every pass.
 _TUNED_KERNEL = {"cpu": 3, "cuda": 7}
@@ -29,7 +29,7 @@ def can_gain(kernel_size: int, dtype: torch.dtype, device: str) -> bool:
 
 
 def choose(problem: Problem) -> Choice:
-    """For a GPU this may run kernels, so only the registered operators ask: they never get fake or traced tensors."""
+    """Returns the methods for a problem. On a GPU it may run kernels, so never call it while tracing."""
     if problem.device == "cpu":
         return _cheapest(problem)
     if torch.are_deterministic_algorithms_enabled():
@@ -52,11 +52,11 @@ def _by_kernel_size(problem: Problem) -> Choice:
 def _cheapest(problem: Problem) -> Choice:
     prices = _CPU_FP32 if problem.working_dtype == torch.float32 else _CPU_HALF
 
-    def nanoseconds(work: Work) -> float:
-        return sum(amount * price for amount, price in zip(work, prices, strict=True))
+    def nanoseconds(cost: Cost) -> float:
+        return sum(amount * price for amount, price in zip(cost, prices, strict=True))
 
     methods = (direct, spectral, toeplitz)
     return Choice(
-        min(methods, key=lambda method: nanoseconds(method.convolve_work(problem))),
-        min(methods, key=lambda method: nanoseconds(method.weight_gradient_work(problem))),
+        convolve=min(methods, key=lambda method: nanoseconds(method.convolve_cost(problem))),
+        weight_gradient=min(methods, key=lambda method: nanoseconds(method.weight_gradient_cost(problem))),
     )

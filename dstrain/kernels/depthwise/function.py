@@ -14,7 +14,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from dstrain.kernels.depthwise import direct
 from dstrain.kernels.depthwise.choice import can_gain, choose
-from dstrain.kernels.depthwise.problem import Problem, empty_output, is_channels_last
+from dstrain.kernels.depthwise.problem import Problem, empty_output
 from dstrain.kernels.rerouting import needs_stock_operators
 from dstrain.tensors import product_type
 
@@ -23,9 +23,12 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 def depthwise_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`conv2d(x, weight, bias, padding="same", groups=channels)`, by the fastest exact method for the shape.
+    """Computes `conv2d(x, weight, bias, padding="same", groups=channels)` by the fastest exact method for the shape.
 
-    `x` is (batch, channels, height, width), with or without the batch; `weight` is (channels, 1, odd, odd).
+    Args:
+        x: Shape (batch, channels, height, width), with or without the batch.
+        weight: Shape (channels, 1, rows, columns), where rows and columns are odd.
+        bias: Shape (channels,).
     """
     _check_shapes(x, weight)
     device = x.device.type
@@ -33,10 +36,7 @@ def depthwise_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
         return direct.conv2d(x, weight, bias)
     if x.dim() == 3:
         return depthwise_conv2d(x[None], weight, bias)[0]
-    cast = x.to(product_type(x))
-    if x.is_cpu and not torch.compiler.is_compiling() and _stock_is_best(cast, weight):
-        return direct.conv2d(cast, weight.to(cast.dtype), None if bias is None else bias.to(cast.dtype))
-    y = _convolve(cast, weight)
+    y = _convolve(x.to(product_type(x)), weight)
     return y if bias is None else y + bias.to(y.dtype)[:, None, None]
 
 
@@ -48,18 +48,6 @@ def _check_shapes(x: Tensor, weight: Tensor) -> None:
         )
     if weight.shape[2] % 2 == 0 or weight.shape[3] % 2 == 0:
         raise ValueError(f"depthwise_conv2d takes odd kernel sizes, not {tuple(weight.shape[2:])}.")
-
-
-def _stock_is_best(x: Tensor, weight: Tensor) -> bool:
-    problem = Problem.of(x, *weight.shape[2:])
-    choice = choose(problem)
-    learns = torch.is_grad_enabled() and weight.requires_grad
-    return (
-        choice.convolve is direct
-        and (choice.weight_gradient is direct or not learns)
-        and (is_channels_last(x) or not direct.wants_channels_last(problem))
-        and weight.shape[2:] == (problem.kernel_height, problem.kernel_width)
-    )
 
 
 @torch.library.custom_op("dstrain::depthwise_conv2d", mutates_args=(), tags=_TAGS)
@@ -75,13 +63,12 @@ def _weight_gradient(x: Tensor, grad: Tensor, kernel_height: int, kernel_width: 
     problem = Problem.of(x, kernel_height, kernel_width)
     with torch.autocast(problem.device, enabled=False), torch.cuda.device_of(x):
         reaching = choose(problem).weight_gradient.weight_gradient(x, grad, problem)
-    return _empty_weight_gradient(x, grad, kernel_height, kernel_width).copy_(
-        _fit_kernel(reaching, kernel_height, kernel_width)
-    )
+    gradient = _empty_weight_gradient(x, grad, kernel_height, kernel_width)
+    return gradient.copy_(_fit_kernel(reaching, kernel_height, kernel_width))
 
 
 def _fit_kernel(kernel: Tensor, height: int, width: int) -> Tensor:
-    """Crops or zero-pads about the centre."""
+    """Crops or zero-pads a kernel around its centre."""
     rows, columns = (height - kernel.shape[2]) // 2, (width - kernel.shape[3]) // 2
     return F.pad(kernel, (columns, columns, rows, rows)) if rows or columns else kernel
 

@@ -26,6 +26,7 @@ HOPELESS = 2
 
 
 def measured(problem: Problem) -> Choice:
+    """Returns the fastest method for each pass, from the cache file or by timing them."""
     file = _cache_file(problem)
     with suppress(OSError, KeyError, TypeError, UnicodeError):  # absent, or half written by another rank
         return Choice(*(METHODS[name] for name in file.read_text().split()))
@@ -51,7 +52,7 @@ def _candidates(problem: Problem) -> dict[str, ModuleType]:
 
 
 def _seconds(calls: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
-    """Each call's best round, or infinity if it runs out of memory."""
+    """Returns the time of each call's best round, or infinity if it runs out of memory."""
     synchronize, seconds = torch.get_device_module(device).synchronize, dict.fromkeys(calls, math.inf)
     for name, call in calls.items():
         with suppress(torch.OutOfMemoryError):
@@ -74,6 +75,6 @@ def _cache_file(problem: Problem) -> Path:
 
 
 def _setting() -> tuple[object, ...]:
-    """All else that the timings depend on."""
+    """Returns what the timings depend on besides the problem."""
     cudnn = torch.backends.cudnn
     return torch.cuda.get_device_name(), __version__, torch.__version__, cudnn.version(), cudnn.enabled, cudnn.benchmark

@@ -15,5 +15,5 @@ def weight_gradient(x: Tensor, grad: Tensor, problem: Problem) -> Tensor:
 
 
 def _channels_first(weight: Tensor) -> Tensor:
-    """With one channel it counts as contiguous in both layouts, and its strides would choose the kernel."""
+    """Copies the weight with channels-first strides. `contiguous()` would not, as its second dimension is 1."""
     return weight.new_empty(weight.shape).copy_(weight)

@@ -1,4 +1,4 @@
-"""What the methods are told about a convolution, and what they answer about its cost."""
+"""The shape of a convolution, and the types for choosing a method for it."""
 
 from types import ModuleType
 from typing import NamedTuple, Self
@@ -11,7 +11,7 @@ PIECE_ELEMENTS = {"cpu": 2**21, "cuda": 2**26}
 
 
 class Problem(NamedTuple):
-    """All that the choice of a method may depend on."""
+    """The shape, dtype and device of a convolution: all that the choice of a method may depend on."""
 
     batch: int
     channels: int
@@ -25,7 +25,7 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, kernel_height: int, kernel_width: int) -> Self:
-        """Counts only the taps that can reach the map: the others meet nothing but padding."""
+        """Describes a convolution of `x`. The kernel is cropped to the taps that can meet more than padding."""
         batch, channels, height, width = x.shape
         reach = min(kernel_height, 2 * height - 1), min(kernel_width, 2 * width - 1)
         return cls(batch, channels, height, width, *reach, x.dtype, x.device.type, is_channels_last(x))
@@ -48,11 +48,11 @@ class Problem(NamedTuple):
 
     @property
     def working_dtype(self) -> torch.dtype:
-        """That of matrix products. On a CPU, fp16 does not pay."""
+        """The dtype of the matrix products. On a CPU, fp16 is computed in fp32, which is faster there."""
         return torch.float32 if (self.device, self.dtype) == ("cpu", torch.float16) else self.dtype
 
     def pieces(self, count: int, elements_each: int) -> list[slice]:
-        """Cuts `count` samples or channels into runs of a size that suits the device."""
+        """Cuts `count` samples or channels into slices of a size that suits the device."""
         step = max(1, PIECE_ELEMENTS[self.device] // elements_each)
         return [slice(start, start + step) for start in range(0, count, step)]
 
@@ -62,8 +62,8 @@ class Choice(NamedTuple):
     weight_gradient: ModuleType
 
 
-class Work(NamedTuple):
-    """What one pass of a method takes."""
+class Cost(NamedTuple):
+    """The operations that one pass of a method takes, for the CPU's cost model."""
 
     calls: float = 0  # to PyTorch operators
     moved: float = 0  # elements written by copies, element-wise operators and matrix products

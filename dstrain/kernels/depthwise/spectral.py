@@ -14,7 +14,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from dstrain.kernels.depthwise.problem import Problem, Work, empty_output
+from dstrain.kernels.depthwise.problem import Cost, Problem, empty_output
 
 # A matrix product with fewer columns takes as long as one with this many.
 NARROWEST_PRODUCT = 24
@@ -39,7 +39,7 @@ def weight_gradient(x: Tensor, grad: Tensor, problem: Problem) -> Tensor:
 
 
 class _Transform:
-    """Between planes (batch, channel, y, x) and spectra (batch, y frequency, re or im, x frequency, channel)."""
+    """Converts maps (batch, channel, y, x) to spectra (batch, y frequency, re or im, x frequency, channel) and back."""
 
     def __init__(self, down: Tensor, along: Tensor, dtype: torch.dtype, device: torch.device) -> None:
         """Takes the complex Fourier matrices, and stores the real ones that act in the same way."""
@@ -74,7 +74,7 @@ def _times_conjugate(a: Tensor, b: Tensor) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _transforms(problem: Problem, device: torch.device) -> tuple[_Transform, _Transform]:
-    """The transform of maps, and that of kernels, which also carries the normalisation."""
+    """Returns the transforms for maps and for kernels. The second includes the normalisation."""
     down, _, along, _ = _spectrum_shape(problem)
     rows, columns = problem.radius
     precise = torch.promote_types(problem.dtype, torch.float32)
@@ -104,14 +104,14 @@ def _pieces(problem: Problem) -> list[slice]:
     return problem.pieces(problem.batch, math.prod(_spectrum_shape(problem)))
 
 
-def convolve_work(problem: Problem) -> Work:
-    """Two transforms and a product for each sample, and one transform of the kernel."""
+def convolve_cost(problem: Problem) -> Cost:
+    """Counts two transforms and a product for each sample, and one transform of the kernel."""
     down, _, along, channels = _spectrum_shape(problem)
 
     def transform_products(height: int, width: int) -> int:
         return 2 * down * width * (height * channels + 2 * along * max(channels, NARROWEST_PRODUCT))
 
-    return Work(
+    return Cost(
         calls=16 + 10 * len(_pieces(problem)),
         moved=2 * problem.elements + (problem.batch + 1) * channels * 2 * down * (2 * problem.width + 4 * along),
         products=2 * problem.batch * transform_products(problem.height, problem.width)
@@ -119,4 +119,4 @@ def convolve_work(problem: Problem) -> Work:
     )
 
 
-weight_gradient_work = convolve_work
+weight_gradient_cost = convolve_cost

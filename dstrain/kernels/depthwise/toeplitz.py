@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from dstrain.kernels.depthwise.problem import Problem, Work, empty_output
+from dstrain.kernels.depthwise.problem import Cost, Problem, empty_output
 
 
 def convolve(x: Tensor, weight: Tensor, problem: Problem) -> Tensor:
@@ -40,7 +40,7 @@ def _by_channel(x: Tensor, problem: Problem) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _taps(length: int, kernel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For each pair of an output and an input position, the one-hot tap that joins them."""
+    """For each pair of an output and an input position, returns a one-hot row for the kernel tap that joins them."""
     positions = torch.arange(length, device=device)
     tap = positions - positions[:, None] + kernel // 2
     return (tap.view(-1, 1) == torch.arange(kernel, device=device)).to(dtype)
@@ -50,16 +50,16 @@ def _pieces(problem: Problem) -> list[slice]:
     return problem.pieces(problem.channels, problem.pixels * (problem.pixels + problem.batch))
 
 
-def convolve_work(problem: Problem) -> Work:
+def convolve_cost(problem: Problem) -> Cost:
     matrices = problem.channels * problem.pixels**2
-    return Work(
+    return Cost(
         calls=10 + 10 * len(_pieces(problem)),
         moved=3 * matrices + 14 * problem.elements,
         products=problem.batch * matrices,
     )
 
 
-def weight_gradient_work(problem: Problem) -> Work:
+def weight_gradient_cost(problem: Problem) -> Cost:
     matrices = problem.channels * problem.pixels**2
-    work = convolve_work(problem)
-    return work._replace(moved=work.moved + 5 * matrices, products=work.products + problem.kernel_width * matrices)
+    cost = convolve_cost(problem)
+    return cost._replace(moved=cost.moved + 5 * matrices, products=cost.products + problem.kernel_width * matrices)

@@ -69,10 +69,8 @@ class Checkpointing(Callback):
             "identity": self._identity,
         }
         tidy = partial(_prune_and_export_best, trainer, step, best_step)
-        secure_logs = trainer.folder.secure_logs
-        self._saver.save(
-            step, tensors.slots(), described, tensors.aliases, before_commit=secure_logs, after_commit=tidy
-        )
+        flush_logs = trainer.folder.flush_logs
+        self._saver.save(step, tensors.slots(), described, tensors.aliases, before_commit=flush_logs, after_commit=tidy)
         trainer.saved_position, self._saved_at = trainer.state.position, time.monotonic()
 
 

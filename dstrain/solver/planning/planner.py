@@ -9,9 +9,9 @@ from dstrain.config.schema import Config
 from dstrain.config.sizes import in_units
 from dstrain.data.source import Source
 from dstrain.distributed import ranks
-from dstrain.engine.footprint import Elements, Footprint, footprint
+from dstrain.engine.footprint import Footprint, ParameterCounts, footprint
 from dstrain.engine.layout import Layout
-from dstrain.engine.sharded_build import is_hollow
+from dstrain.engine.sharded_build import lacks_values
 from dstrain.errors import first_line
 from dstrain.kernels.batch_norm import batch_norms
 from dstrain.models.blocks import repeated_blocks
@@ -133,7 +133,7 @@ class Planner:
         config, task, count = self.config, self.data.task, self.hardware.ranks
         state = Footprint(sum(tensor.nbytes for tensor in [*outside_parts(task).values(), *task.buffers()]))
         for part, settings in parts_of(config.solver).items():
-            counted = Elements.of(task.parts()[part])
+            counted = ParameterCounts.of(task.parts()[part])
             slots, averaged = state_slots(settings.optimizer), part == MAIN and bool(config.solver.ema)
             state += footprint(counted, layout.zero, count, *layout.widths, slots, averaged, not self.hardware.on_gpu)
         share = (config.dataloader.global_batch_size or 0) // count
@@ -168,7 +168,7 @@ class Planner:
         samples = min(math.lcm(2, task.sample_group), self.micro_batches()[0])
         step = Step(self.config.solver.max_iterations or _FAR_STEP, 0, self.config.seed)  # late losses have begun
         weights = list(task.parameters())
-        size = math.inf if any(map(is_hollow, weights)) else sum(weight.nbytes for weight in weights)
+        size = math.inf if any(map(lacks_values, weights)) else sum(weight.nbytes for weight in weights)
         tries = [True] if size <= _REAL_BYTES else [False, True] if size < self.hardware.memory / 4 else [False]
         for real in tries:
             try:

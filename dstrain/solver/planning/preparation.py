@@ -6,7 +6,7 @@ import math
 from dstrain.config.sizes import in_units
 from dstrain.engine.activations import Recomputation
 from dstrain.engine.prepare import Preparation
-from dstrain.engine.weight_writes import keeps_writes, refusal
+from dstrain.engine.weight_writes import keeps_writes, lost_write_error
 from dstrain.errors import UserError
 from dstrain.models.blocks import repeated_blocks, split_into_regions
 from dstrain.solver.planning.options import Option
@@ -22,7 +22,7 @@ def preparation_for(planner: Planner, plan: Option, *, resumed: bool) -> Prepara
     task, solver, layout = planner.data.task, planner.config.solver, planner.layout_of(plan)
     workload = planner.workload(layout)
     if lost := [name for name in sorted(workload.written) if not keeps_writes(layout, task.get_parameter(name))]:
-        raise refusal(lost, layout)
+        raise lost_write_error(lost, layout)
     if workload.gradient_order == 2 and layout.stage == 3:
         raise UserError("deepspeed: ZeRO-3 cannot train a loss with a gradient penalty. Use zero0, zero1 or zero2.")
     if plan.activation_checkpointing == "none":

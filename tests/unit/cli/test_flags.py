@@ -9,7 +9,7 @@ import pytest
 from support.launch import ROOT
 from support.request import read_request
 
-from dstrain.cli.launch import become_a_rank
+from dstrain.cli.launch import launch_ranks
 from dstrain.cli.request import parser, read_flags, request_from
 from dstrain.compat.flags import TABLE
 from dstrain.distributed.launchers import rank_variables
@@ -171,13 +171,13 @@ def test_the_ranks_of_a_job_share_a_port_that_other_jobs_do_not():
 def test_a_launch_that_cannot_work_is_refused(monkeypatch, given, words, told):
     monkeypatch.setattr(os, "environ", variables(given))
     with pytest.raises(UserError, match=told):
-        become_a_rank(read_flags(words.split())[0], [])
+        launch_ranks(read_flags(words.split())[0], [])
 
 
 @pytest.mark.parametrize(("given", "words"), [("", "--node_rank 2"), ("RANK=2", "")])
 def test_a_machine_with_one_rank_takes_its_place_from_the_flags(monkeypatch, given, words):
     monkeypatch.setattr(os, "environ", variables(given))
-    become_a_rank(read_flags(f"--num_node 3 --num_gpus 1 --dist_url tcp://first:99 {words}".split())[0], [])
+    launch_ranks(read_flags(f"--num_node 3 --num_gpus 1 --dist_url tcp://first:99 {words}".split())[0], [])
     assert os.environ == variables(
         "RANK=2 WORLD_SIZE=3 LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 MASTER_ADDR=first MASTER_PORT=99"
     )

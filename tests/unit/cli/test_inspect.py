@@ -12,7 +12,7 @@ from dstrain.cli import inspect
 
 def test_inspect_shows_what_is_learned(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("dstrain.report.console.start_logging", lambda quiet: None)
-    monkeypatch.setattr(inspect, "find_targets_here", lambda: None)
+    monkeypatch.setattr(inspect, "add_cwd_to_path", lambda: None)
 
     def printed(file, *arguments):
         inspect.main([str(file), *arguments])
