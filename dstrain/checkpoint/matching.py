@@ -95,9 +95,7 @@ def match_weights(weights: Weights, shapes: Shapes, parameters: Collection[str],
 
 
 def _are_alike(weights: Weights, first: str, second: str) -> bool:
-    """Whether two tensors of the file are equal. Only their first values are compared, as untied ones differ
-    throughout.
-    """
+    """Whether two tensors of the file are equal. Their first values suffice, as untied ones differ throughout."""
     if first == second or weights.shapes[first] != weights.shapes[second]:
         return first == second
     values = torch.empty(2, min(math.prod(weights.shapes[first]), _COMPARED_VALUES), device="cpu")

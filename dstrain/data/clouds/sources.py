@@ -106,8 +106,7 @@ class ShapeFolder(ShapeFiles):
 
 @dataclass(kw_only=True, eq=False)
 class ModelNet40(ShapeFiles):
-    """ModelNet40 as h5 files, folders of .npy files or the original OFF meshes. It also takes the arguments of
-    `PairSet`.
+    """ModelNet40 as h5 files, .npy files or the original OFF meshes. It also takes the arguments of `PairSet`.
 
     Args:
         root: The data set's folder.
