@@ -62,7 +62,7 @@ def one_by_one(task: Any, names: list[str]) -> list[float]:
 
 
 def sample_accuracy(task: Any) -> list[dict[str, str]]:
-    vars(task).pop("judge", None)  # it holds the batches of the round before
+    vars(task).pop("evaluator", None)  # it holds the batches of the round before
     with tempfile.TemporaryDirectory() as scratch:
         task.solver.folder = Location.parse(scratch)
         task.phases["sample_accuracy"].work(task)

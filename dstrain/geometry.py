@@ -12,17 +12,19 @@ IDENTITY = (1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 def rotate(pose: Tensor, points: Tensor) -> Tensor:
-    """`points` (pairs, points, 3), turned by `pose` (pairs, 7)."""
+    """Rotates `points` (pairs, points, 3) by the quaternion of `pose` (pairs, 7)."""
     w, axis = pose[:, None, :1], pose[:, None, 1:4]
     turn = 2 * cross(axis, points)
     return points + w * turn + cross(axis, turn)
 
 
 def move(pose: Tensor, points: Tensor) -> Tensor:
+    """Rotates the points, and then translates them."""
     return rotate(pose, points) + pose[:, None, 4:]
 
 
 def compose(second: Tensor, first: Tensor) -> Tensor:
+    """Returns the pose that applies `first` and then `second`."""
     (w2, axis2), (w1, axis1) = ((pose[:, :1], pose[:, 1:4]) for pose in (second, first))
     w = w2 * w1 - (axis2 * axis1).sum(dim=1, keepdim=True)
     axis = w2 * axis1 + w1 * axis2 + cross(axis2, axis1)

@@ -1,4 +1,4 @@
-"""A trained model as an ONNX file, checked against ONNX Runtime before it is written."""
+"""Exports a trained model to ONNX, and checks the file with ONNX Runtime before writing it."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ from dstrain.errors import RunError, UserError, first_line, needing_extra
 from dstrain.tasks.services import Inputs
 
 TOLERANCE = 1e-3
-"""Of an output's largest value."""
+"""The difference that is allowed, relative to an output's largest value."""
 _TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 3)
 
 Input = tuple[tuple[int, ...], str]
@@ -29,7 +29,7 @@ Input = tuple[tuple[int, ...], str]
 
 
 class _Flat(nn.Module):
-    """The model, with a flat tuple for whatever it returns."""
+    """Wraps a model so that it returns a flat tuple of tensors."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class _Flat(nn.Module):
 
 
 def export_onnx(model: nn.Module, trained_on: Inputs, inputs: Sequence[Input], output: Location) -> float:
-    """Returns the largest relative difference between the file's outputs and the model's."""
+    """Writes the model to `output`, and returns the largest relative difference between the two's outputs."""
     with needing_extra("onnx"):
         import onnxruntime
         import onnxscript  # noqa: F401
@@ -110,6 +110,7 @@ def _convert(model: nn.Module, example: tuple[Tensor, ...], inputs: list[str], o
 
 
 def _named(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors within a model's output, each with a dotted name."""
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, list | tuple):

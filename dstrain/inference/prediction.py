@@ -1,4 +1,4 @@
-"""A finished run as a plain model on one device."""
+"""Loads a finished run as a plain model on one device, and predicts with it."""
 
 import logging
 from collections.abc import Iterator
@@ -36,8 +36,15 @@ log = logging.getLogger(__name__)
 def open_run(
     run: str, load_path: str | None, trusted: bool = False, overrides: Overrides | None = None
 ) -> tuple[Config, Task, Inputs]:
-    """The task of a run's folder or of a config file, in evaluation mode and with its model's weights. A caller that
-    uses the task, and not only its model, gives `overrides`, if only an empty list."""
+    """Builds the task of a run, in evaluation mode and with the model's weights.
+
+    Args:
+        run: A run's folder or a config file.
+        load_path: The weights to load. By default the run's newest.
+        trusted: Whether a config in an object store may name code to import.
+        overrides: Changes to the config. None says that only the model will be used, so task params with hidden
+            credentials may be left out. A caller that uses the task gives a list, even an empty one.
+    """
     place = Location.parse(run)
     if place.is_file():
         if not load_path:
@@ -62,7 +69,10 @@ def open_run(
 
 
 def _from_data_settings(config: Config, classes: list[str] | None) -> tuple[Task, Inputs]:
-    """Once the classes are known, only the settings of the data sets matter, and their files may be gone."""
+    """Builds the task of a run that has no record of its inputs.
+
+    If the classes are known, only the data sets' settings are used, so their files may be gone.
+    """
     if classes:
         given = {"dataloader.train": config.dataloader.train, "dataloader.val": config.dataloader.val}
         config = config.changed({key: _without_files(dataset, classes) for key, dataset in given.items()})
@@ -79,6 +89,8 @@ def _without_files(given: Component | None, classes: list[str]) -> Component | N
 
 @dataclass(kw_only=True, eq=False)
 class _StandIn(AbsentPhotos):
+    """Stands in for an image set whose files may be gone. It has only the settings and the class names."""
+
     names: list[str]
 
     def __post_init__(self) -> None:
@@ -93,9 +105,7 @@ def _saved_config(run: Location, trusted: bool, overrides: Overrides | None) -> 
         if overrides is None and isinstance(task := tree.get("task"), dict):
             for name in [name for name, value in task.get("params", {}).items() if has_hidden(value)]:
                 del task["params"][name]
-                log.info(
-                    f"task.params.{name} was not saved. Only the model is needed, so the task is built without it."
-                )
+                log.info(f"task.params.{name} was not saved. Only the model is needed, so it is left out.")
     if not (run.is_local or trusted):
         tree = marked(tree, origin)
     return finish_config(tree, overrides or [], origin, trusted=trusted)
@@ -104,7 +114,7 @@ def _saved_config(run: Location, trusted: bool, overrides: Overrides | None) -> 
 def predict(
     run: str, load_path: str | None, inputs: list[str], output: Path, options: dict[str, Any], trusted: bool = False
 ) -> Iterator[str]:
-    """Of `options`, those with dotted names override the config."""
+    """Yields the lines of `dstrain predict`. Options with dotted names override the config; the rest go to the task."""
     config, task, trained_on = open_run(run, load_path, trusted, [item for item in options.items() if "." in item[0]])
     options = {name: value for name, value in options.items() if "." not in name}
     if type(task).predict is Task.predict:

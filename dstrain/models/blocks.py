@@ -13,7 +13,10 @@ _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
-    """The innermost composite modules of which some parent holds several, such as residual or attention blocks."""
+    """Returns a model's repeated blocks, such as its residual or attention blocks.
+
+    They are the innermost modules with layers of their own, of which some parent holds several of one class.
+    """
     composite = {m for m in model.modules() if m is not model and _is_composite(m)}
     # Plain sequences, and modules outside lists, are mostly parts of blocks. They count where nothing else is found.
     tiers: list[tuple[Any, set[nn.Module]]] = [
@@ -73,7 +76,10 @@ def split_into_regions(root: nn.Module, parts: list[nn.Module]) -> dict[str, nn.
 
 
 def _stretches(layers: list[nn.Module]) -> list[nn.Module]:
-    """About √n stretches of √n layers hold the least. A layer that works in place must not start one."""
+    """Splits n layers into about √n stretches, which keeps the fewest activations.
+
+    Only a layer with parameters may start one, since any other might work in place.
+    """
     stretches: list[list[nn.Module]] = []
     for layer in layers:
         is_full = not stretches or len(stretches[-1]) >= math.isqrt(len(layers)) + (len(layers) > 1)

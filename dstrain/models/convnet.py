@@ -12,7 +12,14 @@ class ConvBlock(nn.Sequential):
 
 
 class ConvNet(nn.Module):
-    """One 3×3 convolution per width. The map is halved wherever the width grows. With no classes it gives features."""
+    """A stack of 3×3 convolutions, global average pooling and a linear head.
+
+    Args:
+        num_classes: The number of logits. With 0 the model returns pooled features.
+        in_chans: The images' channels.
+        widths: Each convolution's output channels. The map is halved wherever the width grows.
+        dropout: The dropout rate before the head.
+    """
 
     def __init__(
         self, num_classes: int = 10, in_chans: int = 3, widths: Sequence[int] = (32, 32, 64, 64), dropout: float = 0.0

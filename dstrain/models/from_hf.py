@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Origin:
-    """The repository or folder that a model's description came from. The model has it as `origin`."""
+    """The repository or folder that a model's configuration came from. The model has it as `origin`."""
 
     name: str
     revision: str | None
@@ -36,7 +36,7 @@ class Origin:
 
 
 def hf_target(key: str, name: str, params: dict[str, Any]) -> Target:
-    """Params other than `pretrained` and `revision` change the model's configuration."""
+    """Resolves `hf:NAME`. Params other than `pretrained` and `revision` change the model's configuration."""
     is_folder = os.path.isdir(folder := os.path.expanduser(name))
     if not is_folder and (name.startswith((".", "/", "~")) or name.count("/") > 1 or not name):
         raise UserError(f"{key}.target: there is no folder '{name}'.")
@@ -58,7 +58,7 @@ def hf_target(key: str, name: str, params: dict[str, Any]) -> Target:
 
 @contextmanager
 def fetching(what: str) -> Iterator[None]:
-    """Around a call that reads from the hub or a model's folder."""
+    """Turns the errors of a call that reads from the hub or a model's folder into a UserError."""
     try:
         yield
     except (OSError, ValueError) as error:
@@ -68,7 +68,7 @@ def fetching(what: str) -> Iterator[None]:
 def _bare_settings(name: str) -> tuple[Any, Settings]:
     kind = transformers.CONFIG_MAPPING[name]
     log.info(f"Building the architecture {name} with random weights.")
-    # The special tokens are the tokenizer's to say, and the defaults may lie outside a smaller vocabulary.
+    # The special tokens come from the tokenizer, as the defaults may lie outside a smaller vocabulary.
     return kind, {token: None for token in _SPECIAL_TOKENS if hasattr(kind(), token)}
 
 
@@ -91,7 +91,7 @@ def _published_settings(origin: Origin) -> tuple[Any, Settings]:
 
 
 @contextmanager
-def _telling_bad_values() -> Iterator[None]:
+def _reporting_bad_values() -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, TypeError, AssertionError, ZeroDivisionError, StrictDataclassError) as error:
@@ -99,10 +99,10 @@ def _telling_bad_values() -> Iterator[None]:
 
 
 def _build(kind: Any, stored: Settings, changes: Settings, origin: Origin | None) -> nn.Module:
-    with _telling_bad_values():
+    with _reporting_bad_values():
         config = changed_config(kind, stored, changes)
     once_ignored = differences_from_plain_merge(config, stored, changes) if changes else {}
-    with _telling_bad_values(), parameters_on_meta() if origin and origin.pretrained else nullcontext():
+    with _reporting_bad_values(), parameters_on_meta() if origin and origin.pretrained else nullcontext():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     model.origin, model.once_ignored = origin, once_ignored
     if origin and origin.pretrained:

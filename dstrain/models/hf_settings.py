@@ -1,6 +1,6 @@
 """Applying `model.params` to a configuration of transformers, so that each one reaches the model or is refused.
 
-transformers itself passes over a setting in silence when the stored configuration has it under another name, in a
+transformers itself silently ignores a setting when the stored configuration has it under another name, in a
 nested mapping, or in a list that was derived from it.
 """
 
@@ -25,8 +25,8 @@ _MARKER = 1234.5
 
 
 def changed_config(kind: Any, stored: Settings, changes: Settings, key: str = "params") -> Any:
-    """The configuration that `stored` describes, with just `changes` changed."""
-    base = _made(kind, stored)
+    """Returns the configuration that `stored` describes, with `changes` applied and nothing else changed."""
+    base = _build(kind, stored)
     changes = _by_own_names(base, _routed_to_text(base, changes), key)
     rope = {name: changes.pop(name) for name in _ROPE_NAMES if name in changes and getattr(base, ROPE, None)}
     settings = {name: value for name, value in stored.items() if _own_name(base, name) not in changes}
@@ -35,7 +35,7 @@ def changed_config(kind: Any, stored: Settings, changes: Settings, key: str = "p
     settings = _with_lists_derived_anew(kind, stored, settings, key)
     if rope:
         settings = _with_lists_derived_anew(kind, stored, _with_rope(kind, settings, rope, key), key)
-    config = _made(kind, settings)
+    config = _build(kind, settings)
     for name, value in changes.items():
         if _is_overruled(value, found := getattr(config, name, None), getattr(base, name, None)):
             raise UserError(
@@ -46,9 +46,12 @@ def changed_config(kind: Any, stored: Settings, changes: Settings, key: str = "p
 
 
 def differences_from_plain_merge(config: Any, stored: Settings, changes: Settings) -> dict[str, tuple[Any, Any]]:
-    """Each setting that transformers alone would give another value, with that value and the one in `config`."""
+    """Returns the settings to which transformers alone would give another value, each with both values.
+
+    Earlier versions of dstrain merged params that way, so their runs are checked against this.
+    """
     try:
-        plain = dict(leaves(_made(type(config), stored | changes).to_dict()))
+        plain = dict(leaves(_build(type(config), stored | changes).to_dict()))
     except Exception:  # its checks raise many types. No run was ever trained with such a model
         return {}
     own = dict(leaves(config.to_dict()))
@@ -56,7 +59,7 @@ def differences_from_plain_merge(config: Any, stored: Settings, changes: Setting
     return {name: (plain.get(name), own[name]) for name in names}
 
 
-def _made(kind: Any, settings: Settings) -> Any:
+def _build(kind: Any, settings: Settings) -> Any:
     return kind.from_dict(deepcopy(settings))  # it writes into the nested mappings that it is given
 
 
@@ -69,7 +72,7 @@ def _names(config: Any) -> set[str]:
 
 
 def _routed_to_text(config: Any, changes: Settings) -> Settings:
-    """A model for text and images reads its language model's settings from `text_config`."""
+    """Moves the language model's settings into `text_config`, where a model for text and images reads them."""
     if not isinstance(text := getattr(config, TEXT, None), PreTrainedConfig):
         return changes
     inner = {name: value for name, value in changes.items() if name in _names(text) - {"model_type"}}
@@ -79,6 +82,7 @@ def _routed_to_text(config: Any, changes: Settings) -> Settings:
 
 
 def _by_own_names(config: Any, changes: Settings, key: str) -> Settings:
+    """Checks the changes, and renames each to the name under which the configuration stores it."""
     known = _names(config)
     renamed: Settings = {}
     for name, value in changes.items():
@@ -95,7 +99,7 @@ def _by_own_names(config: Any, changes: Settings, key: str) -> Settings:
 
 
 def _merged(present: Any, stored: Any, value: Any, key: str) -> Any:
-    """A nested configuration keeps the settings that `value` does not name."""
+    """Returns a setting's new value. A nested mapping keeps the entries that `value` does not name."""
     if isinstance(present, PreTrainedConfig) and isinstance(value, Mapping):
         if value.get("model_type", present.model_type) != present.model_type:
             return value
@@ -109,12 +113,12 @@ def _merged(present: Any, stored: Any, value: Any, key: str) -> Any:
 
 
 def _with_lists_derived_anew(kind: Any, stored: Settings, settings: Settings, key: str) -> Settings:
-    """A saved configuration spells out lists such as `layer_types`, which then win over the settings they came from."""
+    """Drops stored lists such as `layer_types` whose source settings changed, so that they are derived again."""
 
     def derived(name: str, source: Settings) -> Any:
         try:
-            return getattr(_made(kind, {other: source[other] for other in source.keys() - {name, *lists}}), name, None)
-        except Exception:  # the list is required, or the changes are wrong, which is told later
+            return getattr(_build(kind, {other: source[other] for other in source.keys() - {name, *lists}}), name, None)
+        except Exception:  # the list is required, or the changes are wrong, which is reported later
             return None
 
     lists = [name for name, value in stored.items() if isinstance(value, list) and settings.get(name) is value]
@@ -131,8 +135,8 @@ def _with_lists_derived_anew(kind: Any, stored: Settings, settings: Settings, ke
 
 
 def _with_rope(kind: Any, settings: Settings, changes: Settings, key: str) -> Settings:
-    """Write the rotary settings into `rope_parameters`, which wins over their older names."""
-    config = _made(kind, settings)
+    """Writes the rotary settings into `rope_parameters`, which takes precedence over their older names."""
+    config = _build(kind, settings)
     rope = config.rope_parameters
     by_layer_type = {name: one for name, one in rope.items() if isinstance(one, Mapping)}
     rest = {name: value for name, value in settings.items() if name not in _ROPE_NAMES}
@@ -163,9 +167,9 @@ def _with_rope(kind: Any, settings: Settings, changes: Settings, key: str) -> Se
 
 
 def _layer_types_reached(kind: Any, settings: Settings, name: str) -> list[str]:
-    """The layer types to which the architecture applies an older name. Gemma 3 spares its sliding windows."""
+    """Returns the layer types that an older rotary name applies to. Gemma 3 leaves out its sliding windows."""
     probe = {"rope_type": "linear", "factor": _MARKER} if name == "rope_scaling" else _MARKER
-    rope = _made(kind, settings | {name: probe}).rope_parameters
+    rope = _build(kind, settings | {name: probe}).rope_parameters
     return [layer_type for layer_type, one in rope.items() if isinstance(one, Mapping) and _MARKER in one.values()]
 
 
@@ -184,5 +188,5 @@ def _update_rope(rope: Any, update: Settings, key: str) -> None:
 
 
 def _is_overruled(value: Any, found: Any, before: Any) -> bool:
-    """Texts and lists are left out, as architectures translate them, such as `auto` into a number."""
+    """Whether the configuration ignored a number. Other values are not checked, as architectures may convert them."""
     return isinstance(value, int | float) and found != value and found in (before, None)

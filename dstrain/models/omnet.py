@@ -25,7 +25,7 @@ LOCAL_LAYERS = 2
 
 @dataclass(frozen=True)
 class Estimate:
-    """What one iteration finds. `logits` and `masks` hold the source's, then the reference's."""
+    """The result of one iteration. `logits` and `masks` hold the source's, then the reference's."""
 
     pose: Tensor
     """The whole motion so far, of shape (pairs, 7)."""
@@ -63,7 +63,7 @@ class Iteration(nn.Module):
         self.regressor = nn.Sequential(*layers([pooled, *regressor]), nn.Linear(regressor[-1], 7))
 
     def forward(self, clouds: Sequence[Tensor], masks: Masks) -> tuple[Tensor, Sequence[Tensor]]:
-        """A further motion of the source, and both clouds' overlap logits."""
+        """Returns a further motion of the source, and both clouds' overlap logits."""
         own, whole = zip(*map(self._encode, clouds, masks), strict=True)
         common = [torch.cat(whole, dim=1), torch.cat(whole[::-1], dim=1)]
         pooled, logits = zip(*map(self._decode, own, common, masks), strict=True)
@@ -84,7 +84,15 @@ class Iteration(nn.Module):
 
 
 class OmNet(nn.Module):
-    """Each iteration has its own weights. The default widths are the published ones."""
+    """Estimates the motion from a source cloud to a reference. The default sizes are the published ones.
+
+    Args:
+        iterations: The number of refinement steps, each with its own weights.
+        encoder: The widths of the layers that encode each point.
+        fusion: The widths of the layers that join a point's features to those of both clouds.
+        decoder: The widths of the layers that predict the overlap.
+        regressor: The widths of the layers that predict the motion.
+    """
 
     training_points: Tensor
 

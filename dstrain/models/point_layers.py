@@ -1,4 +1,4 @@
-"""Layers over clouds of shape (clouds, points, channels) that leave out work whose result is known.
+"""OMNet's layers over clouds of shape (clouds, points, channels), rearranged to need less arithmetic.
 
 A mask has the shape (clouds, points) and is True for the points that count. None stands for all of them.
 """
@@ -33,7 +33,7 @@ def max_over_points(x: Tensor, mask: Tensor | None = None) -> Tensor:
 
 
 class MomentNorm(nn.BatchNorm1d):
-    """A BatchNorm that is told its batch's moments, and answers with the scale and shift that it would apply."""
+    """A BatchNorm that takes a batch's mean, variance and count, and returns the scale and shift to apply."""
 
     sharing_ranks = 1
     running_mean: Tensor
@@ -79,7 +79,7 @@ class _WideningLayer(nn.Linear):
         self.norm = MomentNorm(outputs)
 
     def _folded(self, x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """`bias` may have a row for each cloud."""
+        """Returns the weight and bias with the norm folded in. `bias` may have a row for each cloud."""
         scale, shift = self.norm(self._moments(x, weight, bias) if self.norm.training else None)
         return weight * scale[:, None], bias * scale + shift
 
@@ -95,7 +95,7 @@ class _WideningLayer(nn.Linear):
 
 
 class JoinedLayer(_WideningLayer):
-    """Takes each point's own features joined to those of its cloud, which are multiplied only once per cloud."""
+    """A layer over each point's features joined to its cloud's. The cloud's part is multiplied only once."""
 
     def forward(self, own: Tensor, common: Tensor) -> Tensor:  # type: ignore[override]
         # Zeros for the own features are cheaper than splitting the weight, whose gradient would have to be joined.
@@ -105,9 +105,10 @@ class JoinedLayer(_WideningLayer):
 
 
 class PooledLayer(_WideningLayer):
-    """Ends with the mask and the maximum over points, which only one point per channel reaches.
+    """A layer followed by the mask and the maximum over points.
 
-    The wide activations serve only to find those points: they are not kept, and take no part in backward.
+    The wide activations are used only to find each channel's largest point. They are not kept for backward, which runs
+    on those points alone.
     """
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:  # type: ignore[override]

@@ -18,10 +18,18 @@ BLOCKS_PER_LAYER_ID = 4
 
 
 class RepLKNet(nn.Module):
-    """A stem, stages of large-kernel and feed-forward blocks with a halving between them, and a linear head.
+    """A stem, stages of large-kernel and feed-forward blocks, and a linear head. The defaults are RepLKNet-31B.
 
-    The defaults are RepLKNet-31B. With `num_classes=0` the model returns pooled features. `merged` builds the form that
-    `reparameterize` gives, to evaluate or fine-tune weights of that form.
+    Args:
+        widths: Each stage's channels. The map is halved between stages.
+        depths: Each stage's pairs of blocks.
+        kernels: Each stage's large kernel size.
+        small_kernel: The size of the small kernel beside it, or None.
+        dw_ratio: The depth-wise convolution's channels over the stage's.
+        num_classes: The number of logits. With 0 the model returns pooled features.
+        in_chans: The images' channels.
+        drop_path_rate: The rate of stochastic depth at the last block. It rises from 0 at the first.
+        merged: Build the form that `reparameterize` gives, to evaluate or fine-tune weights of that form.
     """
 
     def __init__(
@@ -95,7 +103,7 @@ class RepLKNet(nn.Module):
         }
 
     def advice_on_weights(self, unused: Sequence[str]) -> str:
-        """What to do about a file whose tensors `unused` this model lacks."""
+        """Returns a hint for the error about a weights file whose tensors `unused` this model lacks."""
         for part, merged in [("lkb_reparam", "true"), ("lkb_origin", "false")]:
             if any(part in name for name in unused):
                 return f"These weights need model.params.merged: {merged}."

@@ -1,4 +1,4 @@
-"""What is learned: losses and metrics."""
+"""Tasks define what is learned: the losses and the metrics. Subclass `Task` to write your own."""
 
 from dstrain.tasks.base import Loss, Pass, Step, Task
 from dstrain.tasks.services import Phase, Prediction

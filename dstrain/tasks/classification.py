@@ -20,11 +20,20 @@ from dstrain.tasks.previews import stretched
 from dstrain.tasks.services import Prediction
 
 Batch = Sequence[Tensor]
-# By default a label of -100 would be passed over, yet counted as a sample.
+# By default a label of -100 would be ignored, yet counted as a sample.
 _summed_loss = partial(F.cross_entropy, reduction="sum", ignore_index=-(2**31))
 
 
 class Classification(Task):
+    """Trains a model that returns logits on a data set of (tensor, label) pairs, with cross-entropy.
+
+    Args:
+        label_smoothing: The share of each label that is spread over all classes.
+        mixup_alpha: The parameter of mixup's Beta distribution. 0 turns mixup off.
+        cutmix_alpha: The same for CutMix. With both, each update picks one of them.
+        mix_probability: The share of updates that are mixed.
+    """
+
     best_metric = "top1"
 
     def __init__(
@@ -57,7 +66,7 @@ class Classification(Task):
         return scores(self.model(unpack(batch)[0]), batch)
 
     def label_loss(self, model: Callable[[Tensor], Tensor], batch: Batch, step: Step) -> tuple[Tensor, Tensor]:
-        """The summed loss, and the logits of the inputs as they were mixed."""
+        """Applies any mixing, and returns the summed loss and the logits of the mixed inputs."""
         inputs, labels = unpack(batch)
         own_share = 1.0
         if self.mixes and (random := step.random()).random() < self.mix_probability:
@@ -71,7 +80,7 @@ class Classification(Task):
         return total, logits
 
     def predict(self, request: Prediction, top: Count = 5, batch_size: Count = 16) -> Iterator[str]:
-        """One JSON line for each image, with its likeliest classes."""
+        """Yields one JSON line for each image, with its `top` likeliest classes."""
         names = dict(enumerate(request.trained_on.classes or []))
         for file, logits in request.each_image(self.model, batch_size):
             chances, labels = logits.softmax(dim=0).topk(min(top, len(logits)))
@@ -86,6 +95,7 @@ class Classification(Task):
 
 
 def scores(logits: Tensor, batch: Batch) -> dict[str, Tensor | float]:
+    """Returns the sums of the loss and of the top-1 and top-5 hits over a batch."""
     labels = unpack(batch)[1]
     logits = _checked(logits, labels)
     hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
@@ -108,6 +118,7 @@ def _checked(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def unpack(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Checks a batch, and returns its inputs and its labels as integers."""
     if not (isinstance(batch, Sequence) and len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
         raise UserError("dataloader: classification needs a data set of (tensor, label) pairs.")
     if batch[1].numel() != len(batch[0]):
@@ -119,7 +130,7 @@ def unpack(batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def partners(batch: Tensor) -> Tensor:
-    """The batch with samples 0 and 1 swapped, 2 and 3, and so on."""
+    """Returns the batch with samples 0 and 1 swapped, 2 and 3, and so on."""
     order = rearrange(torch.arange(len(batch), device=batch.device), "(pair two) -> pair two", two=2)
     return batch[order.flip(1).flatten()]
 
@@ -129,6 +140,7 @@ def mixup(inputs: Tensor, own_share: float, random: np.random.Generator) -> tupl
 
 
 def cutmix(images: Tensor, own_share: float, random: np.random.Generator) -> tuple[Tensor, float]:
+    """Pastes a random box from each image's partner, and returns the images and the share that stayed their own."""
     if images.ndim != 4:
         raise UserError(f"task.params.cutmix_alpha: CutMix needs images, but a batch has shape {list(images.shape)}.")
     spans = []

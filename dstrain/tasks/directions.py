@@ -1,4 +1,4 @@
-"""Whether a metric is better when it is higher, as far as its name tells."""
+"""Tells from a metric's name whether higher values are better."""
 
 import re
 
@@ -11,17 +11,17 @@ _HIGHER = {
     *("accuracy", "acc", "top1", "top5", "precision", "recall", "f1", "auc", "auroc", "ap", "map", "iou", "miou"),
     *("dice", "psnr", "ssim", "bleu", "rouge", "r2", "ndcg", "mrr", "mcc", "correlation", "reward", "knn"),
 }
-# These words may turn a metric round, as in neg_mae or accuracy_drop.
-_TURNING = {
+# These words may reverse a metric's direction, as in neg_mae or accuracy_drop.
+_REVERSING = {
     *("neg", "negative", "negated", "minus", "inv", "inverse", "no", "non", "free", "without", "within", "below"),
     *("under", "drop", "gap", "delta", "diff", "reduction", "decrease", "gain", "improvement", "std", "variance"),
 }
 
 
 def is_higher_better(metric: str) -> bool | None:
-    """None if the name does not tell. A word such as "error" wins, as in `top1_error`."""
+    """Returns None if the name does not tell. A word such as "error" decides, as in `top1_error`."""
     words = set(re.split(r"[^a-z0-9]+", metric.lower()))
-    if words & _TURNING:
+    if words & _REVERSING:
         return None
     if words & _ERRORS or metric.endswith("loss"):
         return False

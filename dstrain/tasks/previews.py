@@ -1,10 +1,10 @@
-"""Normalised inputs as pictures."""
+"""Turns normalised inputs into preview pictures."""
 
 from torch import Tensor
 
 
 def stretched(name: str, images: Tensor) -> dict[str, Tensor]:
-    """The preview of a batch, over the whole range from 0 to 1. What is no image has none."""
+    """Returns `{name: images}`, rescaled to the range from 0 to 1. For inputs that are not images it is empty."""
     if images.ndim != 4 or images.shape[1] not in (1, 3):
         return {}
     low, high = images.float().aminmax()

@@ -15,7 +15,7 @@ CANDIDATES = 3
 
 
 class Usage(NamedTuple):
-    """Sums for each code, which add up over batches."""
+    """For each code, sums over the features assigned to it. They add up over batches."""
 
     counts: Tensor
     features: Tensor
@@ -41,7 +41,10 @@ class DualCodebook(nn.Module):
 
     @torch.no_grad()
     def nearest(self, features: Tensor, whole: Tensor | None = None) -> Tensor:
-        """The token of each of `features`, [b, patches, width]. Without `whole`, every patch is."""
+        """Returns the token of each of `features`, [b, patches, width].
+
+        `whole` says which patches have no hole. By default all count as whole.
+        """
         codes, features = self.codes[: self.size] if whole is None else self.codes, features.float()
         with torch.autocast(features.device.type, enabled=False):  # half precision cannot tell near codes apart
             closeness = F.linear(features, codes, codes.square().sum(dim=1) / -2)
@@ -66,6 +69,7 @@ class DualCodebook(nn.Module):
 
     @torch.no_grad()
     def follow(self, usage: Usage, decay: float) -> None:
+        """Updates the moving averages and the codes from one update's usage."""
         self.counts.lerp_(usage.counts, 1 - decay)
         # A book that no patch has used yet stays as it is. All its codes would be divided by next to nothing.
         begun = self.counts.view(2, -1).any(dim=1).repeat_interleave(self.size)[:, None]
@@ -76,7 +80,7 @@ class DualCodebook(nn.Module):
 
     @torch.no_grad()
     def revive(self, usage: Usage, below: float, random: np.random.Generator) -> None:
-        """Split the codes with the most error, in place of those with under `below` of their book's mean count.
+        """Replaces codes that have under `below` of their book's mean count, by splitting those with the most error.
 
         This needs only sums, so unlike a restart from sampled features it is the same however a batch is divided.
         """

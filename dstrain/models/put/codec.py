@@ -28,7 +28,7 @@ class CodecSizes(Section):
     depth: Natural = 8
     """Residual blocks in the encoder, and again in the decoder."""
     codes: Count = 512
-    """In each of the two books."""
+    """The number of codes in each of the two books."""
 
 
 class Reconstruction(NamedTuple):
@@ -92,6 +92,8 @@ class Decoder(nn.Module):
 
 
 class PatchCodec(nn.Module):
+    """Encodes each patch of an image as a token, and decodes the tokens. The arguments are those of `CodecSizes`."""
+
     def __init__(self, widths: Widths = WIDTHS, depth: Natural = 8, codes: Count = 512) -> None:
         super().__init__()
         self.sizes = CodecSizes(widths=widths, depth=depth, codes=codes)
@@ -120,7 +122,7 @@ class PatchCodec(nn.Module):
 
 
 def sizes_in(shapes: Mapping[str, tuple[int, ...]]) -> CodecSizes | None:
-    """The sizes of the codec whose state dict has these shapes, if it is a codec's."""
+    """Returns the sizes of the codec whose state dict has these shapes, or None if they are not a codec's."""
 
     def outputs(pattern: str) -> list[int]:
         return [shapes[name][0] for n in range(len(shapes)) if (name := pattern.format(n)) in shapes]

@@ -1,4 +1,4 @@
-"""The patch discriminator, whose spectral normalisation advances only when asked to."""
+"""The patch discriminator, whose spectral normalisation is updated once per training update."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,7 +11,10 @@ FIRST_ITERATIONS = 15
 
 
 class SpectralConv(nn.Conv2d):
-    """torch's own form iterates in each forward pass, so its result would depend on the accumulation count."""
+    """A convolution with spectral normalisation, whose power iteration runs only in `iterate`.
+
+    torch's own iterates in each forward pass, so its result would depend on the number of micro-batches.
+    """
 
     left: Tensor
     right: Tensor

@@ -1,4 +1,4 @@
-"""Filling holes: the surest patches first, each drawn from a few candidate tokens."""
+"""Fills holes with tokens: the most confident patches first, each drawn from a few candidates."""
 
 import math
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def complete(
     sampling: Sampling,
     agree: Callable[[int], int] = lambda rounds: rounds,
 ) -> Tensor:
-    """`images` with their holes filled. What lies in the holes is never read.
+    """Returns `images` with their holes filled. The pixels in the holes are never read.
 
     `chances` holds a uniform number for each patch, so an image's result does not depend on the rest of its batch.
     `agree` may raise the number of rounds, for ranks that must all make the same calls.
@@ -58,11 +58,11 @@ def complete(
 
 
 def draw(logits: Tensor, chances: Tensor, codes: Tensor, sampling: Sampling) -> Tensor:
-    """For each row of `logits`, the token at which the candidates' summed probabilities pass its chance."""
-    merits, codes = logits, codes[: logits.shape[-1]]
+    """Samples a token for each row of `logits`, by inverting the candidates' cumulative distribution at `chances`."""
+    scores, codes = logits, codes[: logits.shape[-1]]
     if sampling.candidates == "central":
-        merits = -torch.cdist(logits.softmax(dim=-1) @ codes, codes)
-    candidates = merits.topk(min(sampling.top_k, len(codes))).indices
+        scores = -torch.cdist(logits.softmax(dim=-1) @ codes, codes)
+    candidates = scores.topk(min(sampling.top_k, len(codes))).indices
     running = (logits.gather(-1, candidates) / sampling.temperature).softmax(dim=-1).cumsum(dim=-1)
     place = (running[..., :-1] <= chances[..., None]).sum(dim=-1, keepdim=True)
     return candidates.gather(-1, place)[..., 0]

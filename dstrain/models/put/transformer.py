@@ -34,7 +34,7 @@ class Block(nn.Module):
 
 
 class ScaledLinear(nn.Linear):
-    """With factors on its two terms, which cost nothing inside the matrix product."""
+    """A linear layer with constant factors on its product and its bias, which `addmm` applies at no cost."""
 
     def __init__(self, in_features: int, out_features: int, on_product: float, on_bias: float) -> None:
         super().__init__(in_features, out_features)
@@ -73,7 +73,17 @@ class TokenPredictor(nn.Module):
 
 
 class UqTransformer(nn.Module):
-    """Both stages, so that one file of weights is enough to fill holes. Only `predictor` learns."""
+    """A frozen codec and the transformer that predicts its tokens. One file of weights thus suffices to fill holes.
+
+    Args:
+        codec: The sizes of stage one's model.
+        image_size: The side of the square images.
+        depth: The number of transformer blocks.
+        width: Their width.
+        heads: Their attention heads.
+        hole_vector: Whether a learned vector marks holes, which otherwise look like black pixels.
+        distance_bias: Whether attention prefers near patches.
+    """
 
     def __init__(
         self,
@@ -114,7 +124,7 @@ class UqTransformer(nn.Module):
 
 
 def _nearness(side: int, heads: int) -> Tensor:
-    """What is added to the attention scores: minus the distance between two patches, at a slope for each head."""
+    """Returns the attention bias: minus the distance between two patches, with a slope for each head."""
     places = torch.cartesian_prod(torch.arange(side), torch.arange(side)).float()
     slopes = STEEPEST * (FLATTEST / STEEPEST) ** ((torch.arange(heads) + 0.5) / heads)
     return -rearrange(slopes, "h -> 1 h 1 1") * (places[:, None] - places).norm(dim=2)

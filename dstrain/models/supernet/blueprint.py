@@ -86,7 +86,10 @@ def blueprint_of(design: Design, kind: BlockKind, channels: int, classes: int) -
 
 
 def envelope(space: Space, kind: BlockKind, channels: int, classes: int) -> Blueprint:
-    """Shapes that hold every subnet's weights. The largest subnet's need not: it may lack a shortcut, or round down."""
+    """Returns shapes that are large enough for every subnet's weights.
+
+    Those of the largest subnet may not be: it can lack a shortcut, or round a width down.
+    """
     stages, inputs = [], space.stem.width
     for stage in space.stages:
         blocks: list[BlockShape] = []
@@ -97,7 +100,7 @@ def envelope(space: Space, kind: BlockKind, channels: int, classes: int) -> Blue
             width_is_drawn = not blocks or space.vary.get("width") == "block"
             may_reshape = stride > 1 or (width_is_drawn and len({*inputs, *stage.width}) > 1)
             shortcut = ConvShape(inputs[-1], width, stride=stride) if may_reshape else None
-            blocks.append(BlockShape(tuple(map(_holding, zip(*variants, strict=True))), shortcut))
+            blocks.append(BlockShape(tuple(map(_enclosing, zip(*variants, strict=True))), shortcut))
             inputs = stage.width
         stages.append(tuple(blocks))
     return replace(blueprint_of(space.named("largest"), kind, channels, classes), stages=tuple(stages))
@@ -119,7 +122,7 @@ def _block(
     return BlockShape(convs, ConvShape(inputs, width, stride=stride) if stride > 1 or inputs != width else None)
 
 
-def _holding(convs: tuple[ConvShape, ...]) -> ConvShape:
+def _enclosing(convs: tuple[ConvShape, ...]) -> ConvShape:
     fan_in, outputs = max(conv.fan_in for conv in convs), max(conv.outputs for conv in convs)
     return replace(convs[0], fan_in=fan_in, outputs=outputs, groups=1)
 

@@ -34,7 +34,7 @@ class Stem:
 @_no_unknown_keys
 @dataclass(frozen=True)
 class Stage:
-    """A tuple has one value for each block."""
+    """One stage of a subnet. A field has one value for all blocks, or a tuple with a value for each."""
 
     depth: Count
     width: Count | tuple[Count, ...]
@@ -56,5 +56,5 @@ class Design:
 
 
 def for_stage(values: list[Any]) -> Any:
-    """The blocks' values as a `Stage` holds them, so that equal designs compare equal."""
+    """Returns one value if all blocks have the same, or else a tuple, so that equal designs compare equal."""
     return values[0] if len(set(values)) == 1 else tuple(values)

@@ -14,12 +14,12 @@ from dstrain.kernels.depthwise import depthwise_conv2d
 from dstrain.kernels.depthwise.layer import SMALLEST_KERNEL
 from dstrain.models.supernet.blueprint import BlockKind, BlockShape, Blueprint, ConvShape, blueprint_of, envelope
 from dstrain.models.supernet.design import Design
-from dstrain.models.supernet.plain import Block, ConvNorm, Network, after_stem, pooled, resized
+from dstrain.models.supernet.plain import Block, ConvNorm, Network, after_stem, resized
 from dstrain.models.supernet.space import Space
 
 
 def part_of(shared: Tensor, shape: Sequence[int]) -> Tensor:
-    """The first channels, and the centre of a kernel."""
+    """Returns the part of a shared tensor that has this shape: the first channels, and the centre of a kernel."""
     for axis, (whole, wanted) in enumerate(zip(shared.shape, shape, strict=True)):
         if wanted != whole:
             shared = shared.narrow(axis, 0 if axis < 2 else (whole - wanted) // 2, wanted)
@@ -64,6 +64,8 @@ class ElasticBlock(Block):
 
 
 class Supernet(Network):
+    """Holds the weights of every subnet of a space, and runs any of them."""
+
     block_type, head_type = ElasticBlock, ElasticLinear
 
     def __init__(self, space: Space, block: BlockKind, channels: int, classes: int) -> None:
@@ -80,7 +82,7 @@ class Supernet(Network):
         for stage, shapes in zip(self.stages, plan.stages, strict=True):
             for block, shape in zip(stage.children(), shapes, strict=False):  # a subnet has the first blocks
                 x = block(x, shape)
-        return self.head(pooled(x))
+        return self.head(x.mean((2, 3)))
 
     def extract(self, design: Design, state: Mapping[str, Tensor] | None = None) -> Network:
         """A plain copy of one subnet, in evaluation mode. A sharded supernet needs its whole `state` given."""

@@ -1,4 +1,4 @@
-"""A subnet as users write it: in the shape of its space, with one value wherever the space offers several."""
+"""Converts a subnet to and from what users write: the space's shape, with one value for each choice."""
 
 import json
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from dstrain.models.supernet.space import Space, choices_of
 
 
 def name_of(design: Design, space: Space) -> str:
-    """One line of YAML, which `find` takes back once it is parsed."""
+    """Returns a subnet as one line of YAML. `find` takes it back once it is parsed."""
 
     def searched(part: Stem | Stage, offer: Section) -> dict[str, Any]:
         return {key: value for key, value in vars(part).items() if len(choices_of(offer, key)) > 1}
@@ -25,7 +25,7 @@ def name_of(design: Design, space: Space) -> str:
 
 
 def find(given: Any, space: Space, key: str = "subnet") -> Design:
-    """The subnet that a mapping names. If the space lacks it, the error says what the space has."""
+    """Returns the subnet that a mapping names. If the space lacks it, the error says what the space has."""
     try:
         return _design(given, space, key)
     except UserError as error:

@@ -23,7 +23,15 @@ def resnet_supernet(
     in_chans: Count = 3,
     zero_residuals: bool = True,
 ) -> Supernet:
-    """With `zero_residuals`, the last BatchNorm of each block starts with a scale of zero."""
+    """Builds a supernet of ResNets.
+
+    Args:
+        space: The choices for the image size, the stem and each stage.
+        block: The kind of residual block.
+        num_classes: The number of logits.
+        in_chans: The images' channels.
+        zero_residuals: Whether the last BatchNorm of each block starts with a scale of zero.
+    """
     space = Space.model_validate(space)
     _require_no_groups(block, space.stages)
     supernet = Supernet(space, block, in_chans, num_classes)
@@ -34,7 +42,7 @@ def resnet_supernet(
 def regnet_supernet(
     space: Space, num_classes: Count = 1000, in_chans: Count = 3, zero_residuals: bool = True
 ) -> Supernet:
-    """Bottleneck blocks with grouped convolutions."""
+    """Builds a supernet of bottleneck blocks with grouped convolutions. The arguments are as for `resnet_supernet`."""
     space = Space.model_validate(space)
     stages = [dict(stage) | {"group_width": stage.group_width or REGNET_GROUP_WIDTH} for stage in space.stages]
     grouped = Space.model_validate(space.model_dump() | {"stages": stages})
@@ -51,7 +59,10 @@ def subnet(
     loaded_size: Count | None = None,
     zero_residuals: bool = True,
 ) -> Network:
-    """One network of a space, as `sample_subnet` exports it."""
+    """Builds one network of a space, as `sample_subnet` exports it.
+
+    Images are loaded at the side `loaded_size`, and the network resizes them to `size`.
+    """
     _require_no_groups(block, stages)
     for number, stage in enumerate(stages):
         for name in BLOCK_DIMENSIONS:

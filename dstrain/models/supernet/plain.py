@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from einops import reduce
 from torch import Tensor, nn
 
 from dstrain.models.supernet.blueprint import BlockShape, Blueprint, ConvShape
@@ -63,7 +62,7 @@ class Network(nn.Module):
         return images
 
     def steps(self) -> list[tuple[Hashable, Callable[[Tensor], Tensor]]]:
-        """The forward pass in pieces, each with a key. Subnets compute the same for as long as their keys agree."""
+        """Returns the forward pass as steps with keys. Two subnets compute the same as long as their keys agree."""
         plan = self.blueprint
         blocks = [
             ((number, shape), block)
@@ -74,7 +73,7 @@ class Network(nn.Module):
             (plan.size, partial(resized, side=plan.size)),
             (plan.stem, lambda images: after_stem(self.stem(images), plan.pool)),
             *blocks,
-            ("head", lambda x: self.head(pooled(x))),
+            ("head", lambda x: self.head(x.mean((2, 3)))),
         ]
 
 
@@ -86,7 +85,3 @@ def after_stem(x: Tensor, pool: bool) -> Tensor:
     # Grey images fit both layouts, so the stem's output may have either.
     x = x.contiguous(memory_format=torch.channels_last).relu_()
     return F.max_pool2d(x, 3, 2, 1) if pool else x
-
-
-def pooled(x: Tensor) -> Tensor:
-    return reduce(x, "batch channel height width -> batch channel", "mean")

@@ -70,7 +70,10 @@ class Space(Section):
     stem: StemChoices
     stages: Annotated[list[StageChoices], Field(min_length=1)]
     vary: dict[Dimension, Literal["stage", "block", "network"]] = Field(default_factory=dict)
-    """For how much one draw holds, if not for a stage. Under `network` the stages move through their lists as one."""
+    """For each dimension, whether it is drawn per stage (the default), per block, or once for the network.
+
+    Under `network`, all stages take the same position in their lists.
+    """
     ordered: tuple[Dimension, ...] = ()
     """Dimensions that never get smaller along the network."""
 
@@ -90,7 +93,7 @@ class Space(Section):
 
     @cached_property
     def knobs(self) -> dict[Knob, int]:
-        """Each choice that there is to make, with its number of options."""
+        """Each independent choice, with its number of options."""
         options: dict[Knob, int] = {
             ("size",): len(self.size),
             ("stem_width",): len(self.stem.width),
@@ -105,11 +108,11 @@ class Space(Section):
 
     @cached_property
     def combinations(self) -> int:
-        """No fewer than there are subnets: an absent block's choices make no difference, and ordering removes some."""
+        """An upper bound on the number of subnets. Some combinations give the same one, as when a block is absent."""
         return math.prod(self.knobs.values())
 
     def numbered(self, number: int) -> Design:
-        """One of the `combinations`."""
+        """Returns the subnet of one of the `combinations`."""
         positions = []
         for count in self.knobs.values():
             number, place = divmod(number, count)

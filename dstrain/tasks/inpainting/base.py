@@ -1,4 +1,4 @@
-"""What both stages share: masked data, and which way their metrics point."""
+"""The base class of both stages."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ PREVIEWED = 8
 
 
 class Inpainting(Task):
+    """Gives each image a random mask in training, and a fixed one in validation."""
+
     learns_classes = False
+    model: Any
 
     def __init__(self, model: nn.Module, patch: int, masking: Masking, val_masks: Masks | None) -> None:
         super().__init__(model)
@@ -21,7 +24,8 @@ class Inpainting(Task):
         self.val_masks = val_masks or masking.masks.model_copy(update={"blank_probability": 0, "snap_probability": 0})
 
     def require_fit(self, size: Size) -> None:
-        raise NotImplementedError
+        """Raises a UserError if the task cannot take images of this size."""
+        self.model.require_fit(size)
 
     def training_data(self, dataset: Any) -> MaskedImages:
         return MaskedImages(dataset, self.masking, self.patch, self.require_fit)
@@ -30,7 +34,4 @@ class Inpainting(Task):
         return MaskedImages(dataset, Masking(self.val_masks, fixed=True), self.patch, self.require_fit)
 
     def higher_is_better(self, metric: str) -> Any:
-        words = set(metric.split("_"))
-        if words & {"psnr", "ssim", "accuracy", "diversity"}:
-            return True
-        return False if words & {"mae", "fid", "lpips"} else super().higher_is_better(metric)
+        return "diversity" in metric or super().higher_is_better(metric)

@@ -1,4 +1,4 @@
-"""Stage one: the P-VQVAE learns to rebuild images, against a discriminator."""
+"""Stage one of PUT: the P-VQVAE learns to reconstruct images, against a discriminator."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -27,6 +27,8 @@ LEAST_HOLE_SHARE = 0.01  # the pixel loss is divided by the share, and a batch m
 
 
 class LossWeights(Section):
+    """The weight of each loss term. `perceptual` and `style` count only if the task has a `perceptual` network."""
+
     commitment: NonNegative = 1
     pixel: NonNegative = 1
     gradient: NonNegative = 5
@@ -36,6 +38,22 @@ class LossWeights(Section):
 
 
 class CodecTraining(Inpainting):
+    """Trains the model `pvqvae`.
+
+    Args:
+        masks: How training masks are drawn.
+        val_masks: The same for validation. By default `masks` without blanks and snapping.
+        short_side: Resize training images to this shorter side, and crop them at a random place.
+        erase_probability: The chance that the encoder's input has holes too, which trains the second codebook.
+        loss_weights: The weight of each loss term.
+        late_losses_from: The update at which the discriminator and the adversarial, perceptual and style losses start.
+        gradient_loss_is_late: Whether the gradient loss also waits for that update.
+        discriminator_widths: The channels of the discriminator's layers.
+        perceptual: The network for the perceptual and style losses, which are off without it.
+        codebook_decay: The decay of the codebooks' moving averages.
+        revive_below: A code that is used less than this share of the mean is replaced. 0 turns that off.
+    """
+
     best_metric = "psnr"
     model: PatchCodec
     codes_used: Tensor
@@ -81,13 +99,12 @@ class CodecTraining(Inpainting):
 
     def before_update(self, micro_batches: Sequence[Batch], step: Step) -> None:
         shares = torch.cat([(~batch.known).float().mean(dim=(1, 2, 3)) for batch in micro_batches])
-        step.kept["hole_share"] = (ranks.all_sum(shares.mean()) / self.solver.dims.data_size).clamp(
-            min=LEAST_HOLE_SHARE
-        )
+        hole_share = ranks.all_sum(shares.mean()) / self.solver.dims.data_size
+        step.kept["hole_share"] = hole_share.clamp(min=LEAST_HOLE_SHARE)
         step.kept["early"] = step.index < self.late_losses_from
 
     def passes(self, step: Step) -> list[Pass]:
-        # A trial pass, which has no `before_update`, thus shows the memory that the late losses need.
+        # The planner's trial has no `before_update`, so it runs the late losses and measures their memory.
         if step.kept.get("early") or not self.discriminator:
             return [Pass(self.loss)]
         return [Pass(self.loss), Pass(self.discriminator_loss, DISCRIMINATOR)]
@@ -98,18 +115,18 @@ class CodecTraining(Inpainting):
         terms = self._early_terms(truth, made, step.kept.get("hole_share", 1.0))
         if not step.kept.get("early"):
             clamped = made.images.float().clamp(-1, 1)
-            step.shared["real and made"] = truth, clamped.detach()
+            step.shared["real and fake"] = truth, clamped.detach()
             terms |= self._late_terms(truth, clamped, ~batch.known)
         elif self.gradient_loss_is_late:
             del terms["gradient"]
-        # Those of the update before, as this one's are known only at its end.
+        # These are the previous update's counts, as this one's are known only at its end.
         used = dict(zip(("whole_codes", "holed_codes"), self.codes_used * len(truth), strict=True))
         return Loss(self._weighted(terms), terms=terms | used)
 
     def discriminator_loss(self, batch: Batch, step: Step) -> Loss:
         assert self.discriminator
-        real, made = self.discriminator(torch.cat(step.shared["real and made"])).chunk(2)
-        return Loss((_doubt(real) + _doubt(-made)) / 2)
+        real, made = self.discriminator(torch.cat(step.shared["real and fake"])).chunk(2)
+        return Loss((_real_loss(real) + _real_loss(-made)) / 2)
 
     def after_update(self, step: Step, weights: WholeWeights) -> None:
         codebook, usage = self.model.codebook, Usage._make(map(ranks.all_sum, step.kept["usage"]))
@@ -154,13 +171,13 @@ class CodecTraining(Inpainting):
         }
 
     def _late_terms(self, truth: Tensor, images: Tensor, holes: Tensor) -> dict[str, Tensor]:
-        terms = {"adversarial": _doubt(self.discriminator(images))} if self.discriminator else {}
+        terms = {"adversarial": _real_loss(self.discriminator(images))} if self.discriminator else {}
         return terms | (self.perceptual(zero_to_one(images), zero_to_one(truth), holes) if self.perceptual else {})
 
     def _weighted(self, terms: dict[str, Tensor]) -> Tensor:
         return torch.stack([getattr(self.loss_weights, name) * total for name, total in terms.items()]).sum()
 
 
-def _doubt(logits: Tensor) -> Tensor:
-    """The cross-entropy against "real": each image's mean, summed."""
+def _real_loss(logits: Tensor) -> Tensor:
+    """Returns the cross-entropy against the label "real", averaged within each image and summed over the batch."""
     return F.softplus(-logits.float()).mean() * len(logits)

@@ -1,4 +1,4 @@
-"""Stage two: on the frozen codec, a transformer learns which tokens belong in the holes."""
+"""Stage two of PUT: with the codec frozen, a transformer learns which tokens belong in the holes."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.weights import Weights, open_weights
 from dstrain.config.schema import Count, Fraction, Natural, Positive
-from dstrain.data.images.crop import Size
 from dstrain.data.images.masks import Colour, Masks
 from dstrain.distributed import ranks
 from dstrain.errors import UserError
@@ -33,6 +32,22 @@ _CODEC = "codec."
 
 
 class Completion(Inpainting):
+    """Trains the model `uq_transformer`, and fills holes with it.
+
+    Args:
+        codec: The folder or weights of a `pvqvae` run. It may be left out if `--load_path` has the codec.
+        masks: How training masks are drawn.
+        val_masks: The same for validation. By default `masks` without blanks and snapping.
+        short_side: Resize training images to this shorter side, and crop them at a random place.
+        quantise_probability: The chance that training shows a known patch as its code.
+        rounds: The most transformer passes for one completion.
+        top_k: The number of candidates from which a token is drawn.
+        temperature: The candidates' logits are divided by this.
+        candidates: Whether those are the likeliest tokens, or the ones nearest to the expected code.
+        by_hole_share: Whether metrics are also reported by the percentage of hole.
+        metrics: Further metrics that need a pretrained network: "fid" and "lpips".
+    """
+
     model: UqTransformer
 
     def __init__(
@@ -58,11 +73,8 @@ class Completion(Inpainting):
         self.sampling, self.by_hole_share = Sampling(rounds, top_k, temperature, candidates), by_hole_share
         self.learned_names, self.learned = metrics, LearnedMetrics()
 
-    def require_fit(self, size: Size) -> None:
-        self.model.require_fit(size)
-
     def validation_data(self, dataset: Any) -> Any:
-        self.learned = LearnedMetrics(self.learned_names)  # before training, and not at all to predict
+        self.learned = LearnedMetrics(self.learned_names)  # loaded here to fail early, and never to predict
         return super().validation_data(dataset)
 
     def parts(self) -> dict[str, nn.Module]:
@@ -98,9 +110,9 @@ class Completion(Inpainting):
         return {"patches": int(self._missing(batch).sum())}
 
     def loss(self, batch: Batch, step: Step) -> Loss:
-        surprise, hits = self._score(batch, quantise=batch.chances[:, 0] < self.quantise_probability)
+        losses, hits = self._score(batch, quantise=batch.chances[:, 0] < self.quantise_probability)
         missing = self._missing(batch)
-        return Loss((surprise * missing).sum(), per="patches", terms={"accuracy": (hits & missing).sum()})
+        return Loss((losses * missing).sum(), per="patches", terms={"accuracy": (hits & missing).sum()})
 
     def evaluate(self, batch: Batch) -> dict[str, Tensor | float]:
         truth, holes, (first, second) = zero_to_one(batch.images), ~batch.known, self._completions(batch)
@@ -136,7 +148,7 @@ class Completion(Inpainting):
         temperature: Positive | None = None,
         candidates: Candidates | None = None,
     ) -> Iterator[str]:
-        """One JSON line for each image, with the files of its completions."""
+        """Writes `draws` completions of each image, and yields one JSON line that names their files."""
         if not mask:
             raise UserError("--mask: is required. Give one file, or a folder with a mask named like each image.")
         given: dict[str, Any] = {"rounds": rounds, "top_k": top_k, "temperature": temperature, "candidates": candidates}
@@ -148,10 +160,10 @@ class Completion(Inpainting):
         return ~self.model.codec.whole_patches(batch.known)
 
     def _score(self, batch: Batch, quantise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """For each patch, the cross-entropy and whether its likeliest token is right."""
+        """Returns each patch's cross-entropy, and whether its likeliest token is right."""
         logits, tokens = self.model(batch.images, batch.known, quantise)
-        surprise = F.cross_entropy(logits.flatten(0, 1).float(), tokens.flatten(), reduction="none")
-        return surprise.view_as(tokens), logits.argmax(dim=2) == tokens
+        losses = F.cross_entropy(logits.flatten(0, 1).float(), tokens.flatten(), reduction="none")
+        return losses.view_as(tokens), logits.argmax(dim=2) == tokens
 
     def _completions(self, batch: Batch) -> list[Tensor]:
         def agree(rounds: int) -> int:

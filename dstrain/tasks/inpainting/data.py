@@ -1,4 +1,4 @@
-"""Images with their masks, and with all else that is random about a sample."""
+"""Adds masks to images, and the random numbers that sampling uses for each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,11 +24,13 @@ class Batch(NamedTuple):
     images: Tensor
     """From -1 to 1."""
     known: Tensor
+    """False in the holes."""
     intact: Tensor
-    """False where stage one erases the image itself."""
+    """False where stage one also erases the encoder's input."""
     chances: Tensor
-    """Uniform numbers, [b, DRAWS, patches]."""
+    """Uniform random numbers for sampling, of shape [b, DRAWS, patches]."""
     numbers: Tensor
+    """Each image's index in the data set."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Masking:
     erase_probability: float = 0.0
     short_side: int | None = None
     fixed: bool = False
-    """Whether an image's masks follow from its number alone, and so are the same in every run."""
+    """Whether an image's masks depend only on its index, so that they are the same in every run."""
 
 
 class MaskedImages(SourceWrapper):
@@ -95,7 +97,7 @@ class MaskedImages(SourceWrapper):
 
 
 def _own_image(sample: Any) -> Tensor:
-    """The image in a sample of a user's data set."""
+    """Checks a sample of a user's data set, and returns its image with three channels from -1 to 1."""
     image = sample[0] if isinstance(sample, tuple | list) else sample
     if not (isinstance(image, Tensor) and image.ndim == 3 and len(image) in (1, 3)):
         raise UserError("a sample should be, or start with, a tensor of shape [3 or 1, height, width].")
@@ -106,5 +108,5 @@ def _own_image(sample: Any) -> Tensor:
 
 
 def zero_to_one(images: Tensor) -> Tensor:
-    """From -1…1 to 0…1."""
+    """Rescales images from the range -1 to 1 to the range 0 to 1."""
     return (images.float().clamp(-1, 1) + 1) / 2

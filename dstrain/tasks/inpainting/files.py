@@ -1,4 +1,4 @@
-"""The files of `dstrain predict`: which mask belongs to which image, and where the completions go."""
+"""Handles the files of `dstrain predict`: pairs each image with its mask, and writes the completions."""
 
 import json
 import logging
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def fill_files(inputs: Sequence[str], mask: str, hole: Colour, output: Path, fill: Fill) -> Iterator[str]:
+    """Fills each image and yields a JSON line for it. Files that cannot be read are reported at the end."""
     pairs, failures = pair_up(image_files(inputs), mask), []
     for file, mask_file in pairs.items():
         try:
@@ -43,7 +44,7 @@ def fill_files(inputs: Sequence[str], mask: str, hole: Colour, output: Path, fil
 
 
 def pair_up(images: Sequence[Path], mask: str) -> dict[Path, Path]:
-    """The mask of each image. Masks may lie among the images."""
+    """Returns the mask file of each image. Masks may lie among the images."""
     masks = image_files([mask])
     if not Path(mask).expanduser().is_dir():
         pairs = {image: masks[0] for image in images if not image.samefile(masks[0])}
@@ -79,7 +80,7 @@ def _read(file: Path, mask_file: Path, hole: Colour) -> tuple[np.ndarray, np.nda
 
 
 def _write_new(pixels: np.ndarray, folder: Path, stem: str) -> Path:
-    """As a PNG, under the first free number."""
+    """Writes `stem_N.png` with the first free number N."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         path = next(path for number in count(1) if not (path := folder / f"{stem}_{number}.png").exists())

@@ -1,4 +1,4 @@
-"""Completions of an image of any size, by a model that takes one size."""
+"""Fills the holes of an image of any size, with a model that takes one size."""
 
 from collections.abc import Iterator
 
@@ -13,14 +13,14 @@ from dstrain.models.put.sampling import Sampling, complete
 from dstrain.models.put.transformer import UqTransformer
 from dstrain.tasks.inpainting.data import zero_to_one
 
-CONTEXT = 2  # the side of what the model sees, over the extent of the holes
+CONTEXT = 2  # the model sees a square of this many times the holes' extent
 DRAWS_AT_ONCE = 8
 
 
 def completions(
     model: UqTransformer, sampling: Sampling, draws: int, seed: int, image: np.ndarray, holes: np.ndarray
 ) -> Iterator[np.ndarray]:
-    """Copies of the uint8 `image`, [height, width, 3], that differ from it only in `holes`."""
+    """Yields `draws` copies of the uint8 `image`, [height, width, 3], that differ from it only in `holes`."""
     box, device = window(holes, model.image_size), model.codec.codebook.codes.device
     small, known = (tensor.to(device) for tensor in _resized(image[box], holes[box], model.image_size))
     patches, random = (model.image_size // model.codec.patch) ** 2, np.random.default_rng(seed)
@@ -35,7 +35,7 @@ def completions(
 
 
 def window(holes: np.ndarray, least_side: int) -> crop.Box:
-    """A square around all holes, as far as the image allows. Small holes in a large image so keep their detail."""
+    """Returns the square around all holes that the model sees. Cropping to it keeps the detail of a large image."""
     rows, columns = (np.flatnonzero(holes.any(axis=axis)) for axis in (1, 0))
     if not len(rows):
         return slice(least_side), slice(least_side)
@@ -49,7 +49,7 @@ def window(holes: np.ndarray, least_side: int) -> crop.Box:
 
 
 def _resized(image: np.ndarray, holes: np.ndarray, side: int) -> tuple[Tensor, Tensor]:
-    """The model's image and mask. Its pixels average known ones only, so nothing leaks out of the holes."""
+    """Resizes the image and mask for the model. Only known pixels are averaged, so the holes' contents never leak."""
     known = ~holes
 
     def shrunk(plane: np.ndarray) -> Tensor:

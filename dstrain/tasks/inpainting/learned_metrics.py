@@ -1,4 +1,4 @@
-"""FID and LPIPS, from torchmetrics. Their networks are no part of a task, so no checkpoint holds them."""
+"""FID and LPIPS, from torchmetrics. Their networks are not submodules of the task, so checkpoints leave them out."""
 
 from collections.abc import Collection
 from typing import Any, Literal
@@ -13,7 +13,7 @@ LearnedMetric = Literal["fid", "lpips"]
 
 
 def load_network(name: LearnedMetric) -> Any:
-    """It downloads its weights on first use."""
+    """Returns the metric's network, whose weights are downloaded on first use."""
     with needing_extra("metrics"):
         if name == "fid":
             import torch_fidelity  # noqa: F401
@@ -30,10 +30,10 @@ class LearnedMetrics:
     def __init__(self, names: Collection[LearnedMetric] = ()) -> None:
         self.networks = {name: load_network(name) for name in names}
         self.features: dict[int, Tensor] = {}
-        """By the image's number, so that one which a filler batch repeats counts once."""
+        """Keyed by the image's index, so that an image which a filler batch repeats counts once."""
 
     def measure(self, numbers: Tensor, truth: Tensor, first: Tensor, second: Tensor) -> dict[str, Tensor]:
-        """Sums for the true images and two completions of each, all from 0 to 1."""
+        """Returns the LPIPS sums and keeps the features for FID, given the true images and two completions of each."""
         networks = {name: network.to(truth.device) for name, network in self.networks.items()}
         with torch.autocast(truth.device.type, enabled=False):
             if "fid" in networks:
@@ -43,7 +43,7 @@ class LearnedMetrics:
             return {name: networks["lpips"](first, other, normalize=True).sum() for name, other in pairs.items()}
 
     def finish(self) -> dict[str, float]:
-        """What is not a mean. All ranks must call this."""
+        """Returns FID over all images since the last call. All ranks must call this."""
         if "fid" not in self.networks:
             return {}
         features = {number: pair for own in ranks.gather_objects(self.features) for number, pair in own.items()}
@@ -54,9 +54,9 @@ class LearnedMetrics:
 def frechet_distance(real: Tensor, made: Tensor) -> float:
     from torchmetrics.image.fid import FrechetInceptionDistance
 
-    as_they_are: Any = nn.Identity()
-    as_they_are.num_features = real.shape[1]
-    metric = FrechetInceptionDistance(as_they_are, sync_on_compute=False)
+    identity: Any = nn.Identity()
+    identity.num_features = real.shape[1]
+    metric = FrechetInceptionDistance(identity, sync_on_compute=False)
     metric.update(real, real=True)
     metric.update(made, real=False)
     return float(metric.compute())

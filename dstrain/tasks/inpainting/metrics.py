@@ -26,7 +26,7 @@ def psnr(images: Tensor, truth: Tensor, region: Tensor | None = None) -> Tensor:
 
 
 def ssim(images: Tensor, truth: Tensor) -> Tensor:
-    """Of the grey values, as in PUT: with a uniform window and sample covariances, wherever the window fits."""
+    """SSIM of the grey values as PUT defines it: with a uniform window and sample covariances, without padding."""
     images, truth = _grey(images), _grey(truth)
     side = min(SSIM_WINDOW, (min(images.shape[2:]) - 1) | 1)
 
@@ -49,17 +49,17 @@ def _grey(images: Tensor) -> Tensor:
 
 
 def mae(images: Tensor, truth: Tensor) -> Tensor:
-    """As the inpainting papers have it: relative to the brightness of both images."""
+    """The absolute error relative to the brightness of both images, as inpainting papers define it."""
     return (images - truth).abs().sum(dim=_PIXELS) / (images + truth).sum(dim=_PIXELS).clamp(min=1e-12)
 
 
 def mean_known_colour(images: Tensor, known: Tensor) -> Tensor:
-    """With a black colour for an image of which nothing is known."""
+    """Returns the mean colour of each image's known pixels, or black if none is known."""
     return (images * known).sum(dim=(2, 3), keepdim=True) / known.sum(dim=(2, 3), keepdim=True).clamp(min=1)
 
 
 def measure(images: Tensor, truth: Tensor, known: Tensor, by_hole_share: bool = False) -> dict[str, Tensor | float]:
-    """Sums over the batch, for `means`."""
+    """Returns the metrics' sums over the batch, which `means` takes."""
     whole = {"psnr": psnr(images, truth), "ssim": ssim(images, truth), "mae": mae(images, truth)}
     fills = {"hole_psnr": images, "flat_hole_psnr": mean_known_colour(truth, known)}
     percents = 100 * (~known).sum(dim=_PIXELS) / known[0].numel()
@@ -73,11 +73,11 @@ def measure(images: Tensor, truth: Tensor, known: Tensor, by_hole_share: bool = 
 
 
 def sum_of_some(name: str, values: Tensor, chosen: Tensor) -> dict[str, Tensor | float]:
-    """A sum with a count of its own."""
+    """Sums the `chosen` values, and adds their count under a key of its own."""
     return {name: torch.where(chosen, values, 0).sum(), _COUNT_OF + name: chosen.sum()}
 
 
 def means(sums: Mapping[str, float]) -> dict[str, float]:
-    """A metric of no image at all is left out."""
+    """Divides each sum by its count. A metric with a count of 0 is left out."""
     counts = {name: sums.get(_COUNT_OF + name, sums["count"]) for name in sums if not name.startswith(_COUNT_OF)}
     return {name: sums[name] / count for name, count in counts.items() if count} | {"count": round(sums["count"])}

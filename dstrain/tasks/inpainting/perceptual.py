@@ -19,12 +19,14 @@ _KEY = "params.perceptual"
 
 
 class Perceptual(Section):
+    """The settings of the network for the perceptual and style losses."""
+
     target: str = "timm:vgg19.tv_in1k"
     weights: str | None = None
     """A file to read instead of downloading."""
     content_layers: tuple[str, ...] = ()
     style_layers: tuple[str, ...] = ()
-    """By default the published layers of VGG-19, and for another model the end of each stage."""
+    """Both lists default to the published layers for VGG-19, and for another model to the end of each stage."""
     normalise: bool = True
     """Whether images get the mean and deviation that the network was trained with."""
 
@@ -71,7 +73,7 @@ class PerceptualLosses(nn.Module):
             raise UserError(f"task.{_KEY}: {flat[0]} gives no map of [channels, height, width]. Choose a CNN.")
 
     def forward(self, images: Tensor, truth: Tensor, holes: Tensor) -> dict[str, Tensor]:
-        """Both losses, summed over images from 0 to 1. Style is judged in the holes alone."""
+        """Returns both losses, summed over images from 0 to 1. The style loss looks only at the holes."""
         made, real = (self._maps(torch.cat([each, each * holes])) for each in (images, truth))
         count = len(images)
         content = [summed_l1(made[layer][:count], real[layer][:count]) for layer in self.content_layers]
@@ -83,7 +85,7 @@ class PerceptualLosses(nn.Module):
 
 
 def summed_l1(first: Tensor, second: Tensor) -> Tensor:
-    """Each sample's mean, summed."""
+    """Returns the mean absolute difference within each sample, summed over the batch."""
     return (first - second).abs().mean(dtype=torch.float32) * len(first)
 
 

@@ -1,4 +1,4 @@
-"""Moving weights between models with and without LoRA, so that the model computes what it did before."""
+"""Converts weights between models with and without LoRA, so that the model's outputs stay the same."""
 
 import json
 from collections import Counter
@@ -19,14 +19,17 @@ from dstrain.tasks.lm.pretrained import Readable, Readers, read_whole, reader, r
 
 
 def adapted(given: Weights, model: Any, base_names: Collection[str], adapters: Adapters | None) -> Readers:
-    """An adapter that `model` has in the same shape is continued. Any other is merged into its layer, and those that
-    `given` lacks start anew, which changes no output."""
+    """Converts the `given` weights for `model`.
+
+    An adapter that `model` has in the same shape is continued, and any other is merged into its layer. Adapters that
+    `given` lacks are initialised anew, which changes no output.
+    """
     stored, continued = _under_plain_names(given, model, base_names), Readers()
     layers = [name.removesuffix(DOWN) for name in stored if name.endswith(DOWN)]
     scale = _trained_scale(given.origin) if layers else None
     for layer in layers:
         if (name := f"{layer}.weight") not in base_names or not {name, layer + UP} <= stored.keys():
-            continue  # it is of another model, which is told when the weights are matched
+            continue  # it belongs to another model, which is reported when the weights are matched
         down, up = stored.pop(layer + DOWN), stored.pop(layer + UP)
         if adapters and adapters.shapes.get(layer + DOWN) == down[0]:
             factor = scale / adapters.scale if scale else 1.0
@@ -59,7 +62,7 @@ def _read_scaled(weight: Readable, factor: float, start: int, out: Tensor) -> No
 def _read_merged(
     weight: Readable, down: Readable, up: Readable, scale: float, transposed: bool, start: int, out: Tensor
 ) -> None:
-    """Only the rows that `out` reaches are computed, as a rank reads just its share."""
+    """Reads a weight with its adapter merged in. Only the rows that `out` covers are computed."""
     (_, width), read = weight
     left, right = (read_whole(down).T, read_whole(up).T) if transposed else (read_whole(up), read_whole(down))
     change = left[start // width : (start + len(out)) // width + 1] @ right
@@ -68,7 +71,7 @@ def _read_merged(
 
 
 def _wrapper_prefix(given: Weights, base_names: Collection[str]) -> str:
-    """What another trainer has put before every name, such as `module.`"""
+    """Returns the prefix that another trainer has put before every name, such as `module.`"""
     longest = sorted(base_names, key=len)[-8:]
     names = [name.replace(BASE, ".") for name in given.shapes]
     found = Counter(name.removesuffix(own) for name in names for own in longest if f".{name}".endswith(f".{own}"))
@@ -76,7 +79,7 @@ def _wrapper_prefix(given: Weights, base_names: Collection[str]) -> str:
 
 
 def _trained_scale(weights: Location) -> float | None:
-    """By which the adapters were multiplied in the run that holds these weights."""
+    """Returns the LoRA scale of the run that holds these weights, or None if it is not recorded."""
     run = weights.parent.parent if (weights / MANIFEST).exists() else weights.parent
     try:
         if (run / CONFIG).exists():

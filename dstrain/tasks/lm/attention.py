@@ -1,4 +1,4 @@
-"""Packed rows as one of transformers' attention implementations."""
+"""Registers attention over packed rows as one of transformers' attention implementations."""
 
 from inspect import signature
 from typing import Any, NamedTuple
@@ -12,36 +12,36 @@ from dstrain.kernels.document_attention import document_attention
 
 PACKED = "dstrain_packed"
 _EXTRA_TERMS = ("s_aux", "sinks", "position_bias", "indices", "block_indices")
-_MISFITS = ("doge", "nemotron")  # they claim to take any attention, but do not
+_UNSUPPORTED = ("doge", "nemotron")  # they claim to take any attention, but do not
 _REMEDY = "so its documents cannot share rows. Set task.params.packing to false."
 
 
-class _Reach(NamedTuple):
-    """Takes the place of a mask, which is how a model tells each layer of its sliding window."""
+class _Window(NamedTuple):
+    """Stands in for the attention mask, and carries the size of the layer's sliding window, or 0."""
 
     window: int
 
 
 def can_pack(model: Any) -> bool:
-    """Whether tokens meet only in plain causal attention, and their positions can be given."""
+    """Whether documents can share a row: tokens must interact only in plain causal attention, at given positions."""
     config = model.config
     kinds = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
     unusual = kinds or config.sub_configs or getattr(config, "attention_chunk_size", None)
     unusual = unusual or getattr(config, "num_kv_shared_layers", 0)  # such layers cut their mask to size
-    unusual = unusual or config.model_type in _MISFITS or any(map(_is_unusual, model.modules()))
+    unusual = unusual or config.model_type in _UNSUPPORTED or any(map(_is_unusual, model.modules()))
     return model.is_backend_compatible() and "position_ids" in signature(model.forward).parameters and not unusual
 
 
 def _is_unusual(module: nn.Module) -> bool:
-    """A convolution along the tokens, attention sinks, or positions that do not start at 0."""
+    """Whether a layer has a convolution along the tokens, attention sinks, or positions that do not start at 0."""
     signs = ("sinks", "create_position_ids_from_input_ids")
     return isinstance(module, nn.Conv1d) or any(getattr(module, sign, None) is not None for sign in signs)
 
 
-def _reach(local_size: int | None = None, use_vmap: bool = False, **others: Any) -> _Reach:
+def _window(local_size: int | None = None, use_vmap: bool = False, **others: Any) -> _Window:
     if use_vmap:
         raise UserError(f"model: it adds rules of its own to the causal mask, {_REMEDY}")
-    return _Reach(local_size or 0)
+    return _Window(local_size or 0)
 
 
 def _attend(
@@ -59,7 +59,7 @@ def _attend(
     has_extras = any(others.get(name) is not None for name in _EXTRA_TERMS)
     if not getattr(module, "is_causal", True):
         raise UserError(f"model: {type(module).__name__} looks ahead, so it cannot learn to predict the next token.")
-    if document_bounds is None or has_extras or not isinstance(attention_mask, _Reach):
+    if document_bounds is None or has_extras or not isinstance(attention_mask, _Window):
         raise UserError(f"model: {type(module).__name__} is not plain causal attention, {_REMEDY}")
     rows, _, length, width = query.shape
     query, key, value = (rearrange(x, "row head token width -> (row token) head width") for x in (query, key, value))
@@ -71,4 +71,4 @@ def _attend(
 
 
 AttentionInterface.register(PACKED, _attend)
-AttentionMaskInterface.register(PACKED, _reach)
+AttentionMaskInterface.register(PACKED, _window)

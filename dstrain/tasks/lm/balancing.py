@@ -21,6 +21,8 @@ _USUAL_ARGUMENTS = ["gate_logits", "num_experts", "top_k", "attention_mask"]
 
 
 class BalancingLoss:
+    """Collects the routers' logits with forward hooks, and computes the loss from them."""
+
     def __init__(self, routers: list[nn.Module], index: int, top_k: int, coefficient: float) -> None:
         """A router's logits are at `index` of what it returns."""
         self._routers, self._top_k, self._coefficient = routers, top_k, coefficient
@@ -29,7 +31,7 @@ class BalancingLoss:
 
     @classmethod
     def of(cls, model: Any) -> "BalancingLoss | None":
-        """None for a model that has no such loss, or whose `router_aux_loss_coef` is 0."""
+        """Returns the model's balancing loss, or None if it has none or its `router_aux_loss_coef` is 0."""
         config = model.config.get_text_config()
         formula = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
         recorders = (getattr(module, "_can_record_outputs", None) or {} for module in model.modules())
@@ -49,8 +51,11 @@ class BalancingLoss:
         return cls(routers, recorder.index, model.num_experts_per_tok, coefficient) if routers else None
 
     def count_ahead(self, micro_batches: Sequence[Rows], route: Callable[[Rows], Any]) -> Tensor | None:
-        """With accumulation, the shares must be known before the first backward pass. That takes a forward pass over
-        all micro-batches, which `route` runs. With one micro-batch, its own pass will tell."""
+        """Counts the tokens of each expert in the global batch, by running `route` on every micro-batch.
+
+        With accumulation the counts must be known before the first backward pass. With one micro-batch this returns
+        None, and they are taken from its own forward pass.
+        """
         if len(micro_batches) == 1:
             return None
         counts = []
@@ -60,7 +65,10 @@ class BalancingLoss:
         return ranks.all_sum(torch.stack(counts).sum(0))
 
     def __call__(self, batch: Rows, counts: Tensor | None, *, share_counts: bool) -> Tensor:
-        """This micro-batch's part of the loss after its forward pass, times the targets of the global batch."""
+        """Returns this micro-batch's part of the loss, times the number of targets in the global batch.
+
+        Call it after the micro-batch's forward pass.
+        """
         logits = self._take_logits()
         if counts is None:
             counts = ranks.all_sum(self._count(logits, batch)) if share_counts else self._count(logits, batch)
@@ -69,11 +77,11 @@ class BalancingLoss:
         return (probabilities * (chosen * targets / routed**2).float()).sum() * (len(chosen) * self._coefficient)
 
     def _take_logits(self) -> Tensor:
-        """Shape (routers, tokens, experts)."""
+        """Removes the logits that the hooks kept, and returns them as (routers, tokens, experts)."""
         return torch.stack([vars(router).pop("kept_logits").flatten(0, -2) for router in self._routers])
 
     def _count(self, logits: Tensor, batch: Rows) -> Tensor:
-        """The tokens at all routers, the targets, and then the tokens that each expert got. Padding does not count."""
+        """Returns one vector: the tokens summed over all routers, the targets, and then each expert's tokens."""
         filled = batch.filled.view(1, -1, 1)
         chosen = torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, logits.topk(self._top_k).indices, True)
         routed = filled.sum().view(1) * len(logits)

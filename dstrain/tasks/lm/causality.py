@@ -1,4 +1,4 @@
-"""A trial of whether a model's outputs depend on later tokens, which are its targets."""
+"""Checks that a model's outputs do not depend on later tokens, which it is to predict."""
 
 from typing import Any
 
@@ -13,9 +13,10 @@ _CUTS = (3, 5, 7)  # odd, so that none lies between blocks of tokens that see ea
 
 @torch.compiler.set_stance("force_eager")
 def require_causal(model: Any, device: torch.device) -> None:
-    """Runs the model once, on a row of tokens, on copies of it, and on copies that differ from some place on.
+    """Raises a UserError if changing the end of a row changes the logits before it.
 
-    The unchanged copies show how far results vary by rounding alone, as they do where experts share a batch.
+    The batch also holds unchanged copies of the row. They show how much results vary by rounding alone, as they do in a
+    mixture of experts.
     """
     length, vocabulary = min(_LENGTH, position_limit(model) or _LENGTH), model.config.get_text_config().vocab_size
     cuts = [cut for cut in _CUTS if cut < length] or [1]

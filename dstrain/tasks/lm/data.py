@@ -1,4 +1,4 @@
-"""A text source as rows for one model, and what the log and the summary say about them."""
+"""Turns a text source into rows for one model, and reports what was cut or left out."""
 
 import logging
 import math
@@ -11,13 +11,13 @@ from dstrain.data.text.sources import TextSource
 from dstrain.errors import UserError
 from dstrain.tasks.lm.generation import position_limit
 
-_LOSSES = ("skipped", "unprinted", "truncated", "dropped", "lost_tokens")
+_OMISSIONS = ("skipped", "unprinted", "truncated", "dropped", "lost_tokens")
 
 log = logging.getLogger(__name__)
 
 
 def longest_row(source: Any, model: Any) -> float:
-    """The length that the source asks for, or else the model's limit, which may be infinite."""
+    """Returns the row length that the source asks for, or else the model's limit, which may be infinite."""
     if not isinstance(source, TextSource):
         raise UserError(f"lm reads the target 'text' or another TextSource, not a {type(source).__name__}.")
     limit = position_limit(model) or math.inf
@@ -29,26 +29,26 @@ def longest_row(source: Any, model: Any) -> float:
 def rows_for(
     source: TextSource, model: Any, tokenizer: Any, packing: bool, begun_with: str | None = None
 ) -> PackedText:
-    """`begun_with` is the fingerprint of the packing in a run that is resumed."""
+    """Tokenises and packs the source. In a resumed run, `begun_with` is the fingerprint of the run's packing."""
     most = longest_row(source, model)
     corpus = source.tokenise(tokenizer)
     if corpus.notes["highest_token"] >= (known := model.config.get_text_config().vocab_size):
         raise UserError(f"the tokenizer has {len(tokenizer):,} tokens, but the model's vocab_size is {known:,}.")
     text = source.pack(corpus, source.length or int(min(source.fitting_length(corpus), most)), packing)
     if begun_with and not source.length and text.fingerprint()["packing"] != begun_with:
-        # Earlier versions took the least length whatever the data held, and a run goes on as it began.
+        # Earlier versions always used min_length, and a resumed run must keep its rows.
         with suppress(UserError):
             earlier = source.pack(corpus, int(min(source.min_length, most)), packing)
             text = earlier if earlier.fingerprint()["packing"] == begun_with else text
-    _log_losses(text, is_at_limit=text.length == position_limit(model))
+    _log_omissions(text, is_at_limit=text.length == position_limit(model))
     return text
 
 
 def summary_of(text: PackedText) -> Mapping[str, int]:
-    return {"length": text.length} | {key: text.notes.get(key, 0) for key in ("documents", "tokens", *_LOSSES)}
+    return {"length": text.length} | {key: text.notes.get(key, 0) for key in ("documents", "tokens", *_OMISSIONS)}
 
 
-def _log_losses(text: PackedText, is_at_limit: bool) -> None:
+def _log_omissions(text: PackedText, is_at_limit: bool) -> None:
     counts = summary_of(text)
     if counts["skipped"]:
         log.info(f"{counts['skipped']:,} records have nothing to learn, as by their label or weight, and are left out.")

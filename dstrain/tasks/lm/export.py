@@ -1,4 +1,4 @@
-"""The files with which transformers and peft load a finished run."""
+"""Writes the files that transformers and peft need to load a finished run."""
 
 import tempfile
 from collections.abc import Iterator
@@ -25,32 +25,36 @@ _WEIGHTS, _CONFIG, _GENERATION = "model.safetensors", "config.json", "generation
 
 
 class Export:
-    """Made before training, so that whatever can fail then does. All ranks make the same calls."""
+    """Writes a run's tokenizer, configuration and adapters. All ranks make the same calls.
+
+    It is created before training, so that a tokenizer which cannot be saved fails early.
+    """
 
     def __init__(self, model: Any, tokenizer: Any, adapters: Adapters | None, solver: Services) -> None:
         self._model, self._adapters, self._solver = model, adapters, solver
         self._tokenizer_files = {} if ranks.rank() else _tokenizer_files(tokenizer, solver.output)
 
     def names(self) -> list[str]:
-        """Only rank 0 knows all of them. They include files that transformers would take for a part of the model."""
+        """Returns the files that are written, or that transformers would read. Only rank 0 knows the tokenizer's."""
         own = [ADAPTER_WEIGHTS, f"{BASE_FOLDER}/*"] if self._adapters else [_GENERATION]
         return [*self._tokenizer_files, _CONFIG, ADAPTER_CONFIG, "special_tokens_map.json", "added_tokens.json", *own]
 
     def write(self, changes_base: bool) -> None:
-        """`changes_base` says that the model under the adapters has other settings than the published one."""
+        """Writes the files. `changes_base` says that the adapters' base has other settings than the published model."""
         output, files = self._solver.output, dict(self._tokenizer_files)
         if self._adapters:
             step = exported_step(output / _WEIGHTS)
-            trained = open_weights(
-                CheckpointStore(output).folder(step or 0)
-            )  # which, in a store, is read without a local copy
+            # In an object store, a checkpoint is read without a local copy.
+            trained = open_weights(CheckpointStore(output).folder(step or 0))
             origin: Origin = self._model.origin
             if changes_base or not self._has_published_base(trained, origin):
                 self._write_base(trained, output / BASE_FOLDER)
                 origin = Origin(str(output / BASE_FOLDER), None, pretrained=True)
             files |= {} if ranks.rank() else self._adapters.files(trained, origin.name, origin.revision)
-        for name, content in (files | ({} if self._adapters else self._config_files())).items():
-            if ranks.rank() == 0:
+        else:
+            files |= self._config_files()
+        if ranks.rank() == 0:
+            for name, content in files.items():
                 (output / name).replace(content)
 
     def _config_files(self) -> dict[str, bytes]:
@@ -59,12 +63,12 @@ class Export:
         return {name: config.to_json_string().encode() for name, config in configs.items()}
 
     def _base_names(self, trained: Weights) -> dict[str, str]:
-        """The trained name for each name of the model without adapters."""
+        """Maps each tensor's name in the model without adapters to its name in `trained`."""
         assert self._adapters
         return {name.replace(BASE, "."): name for name in trained.shapes if name not in self._adapters.shapes}
 
     def _has_published_base(self, trained: Weights, origin: Origin) -> bool:
-        """It has not if --load_path brought other weights. The ranks share the comparison."""
+        """Whether the frozen weights equal the published ones. The ranks divide the comparison among them."""
         names, is_same = self._base_names(trained), True
         try:
             published = readers_for(self._model, dict.fromkeys(names, True), download(origin))
@@ -102,12 +106,16 @@ class Export:
             (folder / name).replace(content)
 
     def _tick(self) -> None:
-        with suppress(StopRequestedError):  # the training is done, so the export is finished too
+        with suppress(StopRequestedError):  # after training, a stop request waits for the export
             self._solver.tick()
 
 
 def _tokenizer_files(tokenizer: Any, output: Location) -> dict[str, bytes]:
-    """transformers writes only to folders. The run's own serves where it can, as the temporary one may be full."""
+    """Returns the tokenizer's files by name.
+
+    transformers saves only to a folder. That is made within a local run's folder, as the system's temporary one may be
+    full.
+    """
     try:
         with tempfile.TemporaryDirectory(prefix=".tokenizer-", dir=output.path if output.is_local else None) as name:
             tokenizer.save_pretrained(name)

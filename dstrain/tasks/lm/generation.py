@@ -1,4 +1,4 @@
-"""Continuing prompts."""
+"""Generates text from prompts."""
 
 from functools import lru_cache, partial
 from itertools import groupby, takewhile
@@ -18,12 +18,13 @@ _encoder = lru_cache(maxsize=1)(Encoder)
 
 
 def position_limit(model: Any) -> int | None:
+    """Returns the most tokens that the model takes in a row, or None if it has no limit."""
     config = model.config.get_text_config()
     limit = next(filter(None, (getattr(config, name, None) for name in _LIMITS)), None)
     if not (isinstance(limit, int) and limit > 0):
         return None
     embeddings = getattr(model.base_model, "embeddings", None)
-    if hasattr(embeddings, "create_position_ids_from_input_ids"):  # RoBERTa's kin count from after the padding token
+    if hasattr(embeddings, "create_position_ids_from_input_ids"):  # as in RoBERTa, positions start after the pad token
         return limit - int(getattr(embeddings, "padding_idx", None) or 0) - 1
     return limit
 
@@ -34,7 +35,7 @@ def stop_tokens(model: Any) -> list[int]:
 
 
 def encode_prompt(tokenizer: Any, prompt: str, chat: bool | None = None, system: str | None = None) -> list[int]:
-    """By default a prompt is a user's message if the tokenizer has a chat template."""
+    """Returns a prompt's tokens. By default it is a user's message if the tokenizer has a chat template."""
     encoder = _encoder(tokenizer)
     if not (chat or system or (chat is None and tokenizer.chat_template)):
         return encoder.opening(prompt) + encoder.ids(prompt) or [tokenizer.eos_token_id or 0]
@@ -48,19 +49,20 @@ def encode_prompt(tokenizer: Any, prompt: str, chat: bool | None = None, system:
 
 
 def opening_of(document: np.ndarray) -> list[int]:
-    """A stored chat up to its first reply, or the first words of a text."""
+    """Returns a prompt from a stored document: a chat up to its first reply, or the first words of a text."""
     size = int(np.argmax(document >= 0)) or min(_OPENING_TOKENS, len(document) // 2)
     return list(np.maximum(document, ~document)[:size].tolist())
 
 
 def room_after(model: Any, prompt: list[int], wanted: int) -> int:
+    """Returns how many of the `wanted` new tokens fit after the prompt."""
     if (limit := position_limit(model)) and len(prompt) > limit:
         raise UserError(f"A prompt has {len(prompt):,} tokens, but the model takes at most {limit:,}.")
     return min(wanted, limit + 1 - len(prompt)) if limit else wanted
 
 
 def in_batches(model: Any, prompts: list[list[int]], wanted: int, size: int) -> list[list[list[int]]]:
-    """In their order. Only those that leave the same room for new tokens are continued together."""
+    """Splits the prompts into batches, in order. Those of one batch have the same room for new tokens."""
     runs = [list(run) for _, run in groupby(prompts, lambda prompt: room_after(model, prompt, wanted))]
     return [run[start : start + size] for run in runs for start in range(0, len(run), size)]
 
@@ -69,10 +71,10 @@ def in_batches(model: Any, prompts: list[list[int]], wanted: int, size: int) -> 
 def generate(
     model: Any, tokenizer: Any, prompts: list[list[int]], device: torch.device, most: int, **sampling: Any
 ) -> list[str]:
-    """Greedy unless `sampling` is given. All ranks must call it alike."""
+    """Continues each prompt by up to `most` tokens, greedily unless `sampling` is given. All ranks must call it."""
     longest = max(prompts, key=len)
     gaps = [len(longest) - len(prompt) for prompt in prompts]
-    # Padded with a token that they have anyway, so that a penalty on repeats sees no others.
+    # Each prompt is padded with its own first token, so that a repetition penalty sees no new ones.
     tokens = [prompt[:1] * gap + prompt for prompt, gap in zip(prompts, gaps, strict=True)]
     output = model.generate(
         input_ids=torch.tensor(tokens, device=device),

@@ -1,4 +1,4 @@
-"""What a model does between its last layer and its logits, found by trial, since each family names it otherwise."""
+"""Finds out how a model turns its last hidden state into logits. It does so by trial, as each family differs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,8 +24,10 @@ class Head:
     cap: float
 
     def forward(self, hidden: Tensor, targets: tuple[Tensor, Tensor] | None = None, compiled: bool = False) -> Tensor:
-        """Stands in for the linear layer's own, because under ZeRO-3 the weight is whole only in there. Given
-        the targets and the indices of those that count, it returns their summed loss."""
+        """Replaces the linear layer's `forward`, since under ZeRO-3 the weight is gathered only during that call.
+
+        Given the targets and the indices of those that count, it returns their summed loss instead of the logits.
+        """
         weight, bias = self.linear.weight, self.linear.bias
         if targets is None:
             return F.linear(hidden, weight, bias)
@@ -33,6 +35,8 @@ class Head:
 
 
 class _BodyOutput:
+    """A stand-in for the body's output, in which every field except the hidden state is None."""
+
     def __init__(self, hidden: Tensor) -> None:
         self.last_hidden_state = hidden
 
@@ -44,7 +48,10 @@ class _BodyOutput:
 
 
 def find_head(model: Any) -> Head | None:
-    """None if the model does more than a Head can. No weight is read, so they may be on meta or sharded."""
+    """Returns the model's head, or None if it does more than a `Head` can describe.
+
+    No weight is read, so the weights may be sharded or on the meta device.
+    """
     linear, body = model.get_output_embeddings(), model.base_model if model.config.sub_configs else model.get_decoder()
     if type(linear) is not nn.Linear or body is model or linear.out_features < 3:
         return None
@@ -63,9 +70,9 @@ def find_head(model: Any) -> Head | None:
             return products[None, None].clone()
 
         try:
-            with torch.no_grad(), _running(body, run_body), _running(linear, run_linear):
+            with torch.no_grad(), _forward_replaced(body, run_body), _forward_replaced(linear, run_linear):
                 logits = model(input_ids=tokens, use_cache=False).logits.flatten()
-        except Exception:  # whatever it is, the model's own forward pass will serve
+        except Exception:  # for any failure, the model's own forward pass is used instead
             return None
     scale, limit = logits[0].item() / _TINY, logits[1].item()
     cap = limit if limit < scale * _HUGE / 2 else 0.0
@@ -75,7 +82,7 @@ def find_head(model: Any) -> Head | None:
 
 
 @contextmanager
-def _running(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     module.forward = forward
     try:
         yield

@@ -21,13 +21,16 @@ BASE, DOWN, UP = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weig
 
 
 class Lora(Section):
-    """The names are those of peft's LoraConfig."""
+    """The settings of `task.params.lora`, named as in peft's LoraConfig."""
 
     r: Count = 16
+    """The adapters' rank."""
     lora_alpha: Positive = 32
     lora_dropout: Fraction = 0.0
     use_rslora: bool = False
+    """Whether the adapters' output is scaled by lora_alpha / √r instead of lora_alpha / r."""
     target_modules: Patterns = ["all-linear"]  # noqa: RUF012
+    """The endings of the names of the linear layers that get adapters."""
 
     @property
     def scale(self) -> float:
@@ -35,8 +38,9 @@ class Lora(Section):
 
 
 class Adapters:
+    """Adds LoRA adapters to a model and freezes all its other weights. They may be on the meta device."""
+
     def __init__(self, model: Any, settings: Lora) -> None:
-        """Adds them to the model, and freezes all else. Like its own weights, they may be on meta."""
         with needing_extra("lm"):
             import peft
 
@@ -53,13 +57,13 @@ class Adapters:
         self._seed, self.scale = torch.initial_seed(), settings.scale
 
     def around(self, base: Readers) -> Readers:
-        """The base model's weights under the names that they now have, and the first values of their adapters."""
+        """Returns the base weights under their names in the adapted model, with the adapters' initial values."""
         names = [name for name in self.shapes if f"{name.removesuffix(DOWN).removesuffix(UP)}.weight" in base]
         own: Readers = {name: (self.shapes[name], partial(self._read_new, name)) for name in names}
         return {self._moved.get(name, name): weight for name, weight in base.items()} | own
 
     def files(self, trained: Weights, base: str, revision: str | None) -> dict[str, bytes]:
-        """The trained adapters as peft stores them, by file name."""
+        """Returns the trained adapters in peft's format, by file name."""
         names = {f"base_model.model.{name.replace('.default.', '.')}": name for name in self.shapes}
         tensors = {stored: read_whole(reader(trained, name)) for stored, name in names.items()}
         settings = self.config.to_dict() | {"base_model_name_or_path": base, "revision": revision}
@@ -69,7 +73,7 @@ class Adapters:
         }
 
     def _read_new(self, name: str, start: int, out: Tensor) -> None:
-        """peft's initialisation, but a function of the seed and the name, so that each rank can take its share."""
+        """Initialises an adapter as peft does. The values depend only on the seed and the name, so ranks agree."""
         values = torch.zeros(self.shapes[name])
         if name.endswith(DOWN):
             generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))

@@ -1,4 +1,4 @@
-"""Published weights under the names that the model has in memory, read a tensor at a time."""
+"""Reads published weights a tensor at a time, under the names that the model has in memory."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ from dstrain.errors import UserError
 from dstrain.models.from_hf import Origin, fetching
 
 Reader = Callable[[int, Tensor], None]
-"""Fills a flat tensor with a weight's elements from a start on."""
+"""Fills a flat tensor with a weight's elements, beginning at an offset."""
 Readable = tuple[tuple[int, ...], Reader]
 """A weight's shape and its reader."""
 Readers = dict[str, Readable]
@@ -36,7 +36,10 @@ def download(origin: Origin) -> Weights:
 
 
 def readers_for(model: Any, names: Mapping[str, bool], stored: Weights) -> Readers:
-    """Follows transformers' own table of renamings and conversions, such as stacking a layer's experts."""
+    """Returns a reader for each of `names` that `stored` has.
+
+    It follows transformers' own table of renamings and conversions, such as stacking a layer's experts.
+    """
     table = get_model_conversion_mapping(model)
     renamings = [entry for entry in table if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in table if isinstance(entry, WeightConverter)]

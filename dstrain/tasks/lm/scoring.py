@@ -1,4 +1,4 @@
-"""Teaching a transformers model to take packed rows and return their summed loss."""
+"""Makes a transformers model take packed rows and return their summed loss."""
 
 import logging
 from functools import partial, update_wrapper
@@ -34,7 +34,7 @@ class Scorer:
         model.forward = update_wrapper(partial(self._forward), model.forward)  # `generate` reads the signature
 
     def run_stock_operators(self, tokens: Tensor) -> None:
-        """A forward pass whose operations can be counted, still without holding all logits."""
+        """Runs a forward pass with transformers' own attention, so that FLOPs can be counted. Logits come in chunks."""
         self._choose_attention(packed=False)
         if not self.head:
             self._stock_forward(input_ids=tokens, use_cache=False)
@@ -47,7 +47,7 @@ class Scorer:
         return self._stock_forward(*args, **kwargs) if rows is None else self._loss(rows)
 
     def route(self, rows: Rows) -> None:
-        """A forward pass for the sake of the routers' choices, without the head."""
+        """Runs a forward pass without the head, to find out which experts the routers choose."""
         self._choose_attention(packed=True)
         (self.head.body if self.head else self._stock_forward)(**self._inputs(rows))
 
@@ -68,14 +68,14 @@ class Scorer:
         return inputs | {"attention_mask": everything, "position_ids": rows.positions, "document_bounds": rows.bounds}
 
     def _choose_attention(self, packed: bool) -> None:
-        """The choice outlasts the call, since backward may recompute a layer."""
+        """Sets the attention implementation. It stays set after the call, since backward may recompute a layer."""
         wanted = PACKED if packed else self._stock_attention
         if self._packing and self._config._attn_implementation != wanted:
             self._config._attn_implementation = wanted
 
 
 def _swap_slow_layers(model: nn.Module) -> None:
-    """These GELUs spell the tanh form out in eight operators, of which four keep their results for backward."""
+    """Replaces transformers' tanh GELUs, which take eight operators and keep four results, with torch's own."""
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
             if type(child) in (NewGELUActivation, FastGELUActivation):

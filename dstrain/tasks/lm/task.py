@@ -5,7 +5,6 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain
 from typing import Annotated, Any, Literal
@@ -22,6 +21,7 @@ from dstrain.data.text.display import LEGEND, Shown, bracketed, parts_of, show_r
 from dstrain.data.text.rows import PackedText, Rows, rows_of
 from dstrain.errors import UserError
 from dstrain.models.from_hf import Origin
+from dstrain.models.modes import evaluating
 from dstrain.tasks.base import Loss, Step, Task
 from dstrain.tasks.lm.adapting import adapted
 from dstrain.tasks.lm.attention import can_pack
@@ -44,6 +44,18 @@ log = logging.getLogger(__name__)
 
 
 class LanguageModelling(Task):
+    """Trains a causal language model of transformers on text or chats.
+
+    Args:
+        tokenizer: A name on the hub, a folder, or "bytes". By default the model's own, or bytes for a bare
+            architecture.
+        chat_template: A Jinja template, its file, or "chatml". By default the tokenizer's.
+        packing: Whether documents share rows. With "auto" they do if the model allows it.
+        lora: Train LoRA adapters with these settings, and freeze the rest.
+        prompts: Continued into the log at each evaluation. By default the start of the first validation document.
+        sample_tokens: The length of those continuations. 0 turns them off.
+    """
+
     model: Any
 
     def __init__(
@@ -59,6 +71,7 @@ class LanguageModelling(Task):
         super().__init__(model)
         if not isinstance(model, GenerationMixin):
             raise UserError(f"lm needs a causal language model of transformers, not a {type(model).__name__}.")
+        _require_pad_token(model)
         self.origin: Origin | None = getattr(model, "origin", None)
         if lora and not (self.origin and self.origin.pretrained):
             raise UserError("params.lora needs a pretrained model: hf: and a name on the hub, or a folder.")
@@ -114,11 +127,11 @@ class LanguageModelling(Task):
         return text
 
     def show_records(self, dataset: Any) -> Iterator[Shown]:
-        """For `dstrain inspect`."""
+        """Yields each record with the spans that are learned, for `dstrain inspect`."""
         return show_records(dataset, self.tokenizer, longest_row(dataset, self.model))
 
     def sample_batch(self, dataset: Any, count: int) -> Rows:
-        """Full rows of one document each, which cost the most."""
+        """Returns full rows of one document each, which need the most memory."""
         length = dataset.length if isinstance(dataset, PackedText) else self._length(dataset)
         return rows_of([[np.zeros(length + 1, np.int32)]] * count, length)
 
@@ -147,23 +160,20 @@ class LanguageModelling(Task):
         perplexity = math.exp(min(loss, 700))  # more would overflow
         return {"count": round(sums["count"]), "tokens": round(sums["tokens"]), "loss": loss, "perplexity": perplexity}
 
-    def higher_is_better(self, metric: str) -> bool:
-        return False
-
     def probe(self, batch: Rows) -> int:
         self.scorer.run_stock_operators(batch.tokens[:1])
         return 1
 
     def before_training(self) -> None:
         if not self._is_causal:
-            with _evaluating(self.model):
+            with evaluating(self.model):
                 self.solver.infer(partial(require_causal, self.model, self.solver.device))
             self._is_causal = True
 
     def before_evaluation(self) -> None:
         self.before_training()  # a run may only evaluate
         write = partial(generate, self.model, self.tokenizer, device=self.solver.device, most=self.sample_tokens)
-        with _evaluating(self.model):
+        with evaluating(self.model):
             for prompt in self._openings if self.sample_tokens else []:
                 (text,) = self.solver.infer(partial(write, [prompt]))
                 log.info(f"sample  {self.tokenizer.decode(prompt)[-200:]!r} → {text!r}")
@@ -195,19 +205,19 @@ class LanguageModelling(Task):
         system: str | None = None,
         batch_size: Count = 16,
     ) -> Iterator[str]:
-        """One JSON line for each prompt, with what the model wrote after it."""
+        """Yields one JSON line for each prompt, with its continuation."""
         sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k} if temperature else {}
         if not sampling and (top_p < 1 or top_k):
             raise UserError("--top_p and --top_k need a --temperature above 0.")
         encoded = [encode_prompt(self.tokenizer, prompt, chat, system) for prompt in request.inputs]
-        # What can be packed can be padded: it is plain attention, which heeds a mask, with positions that can be given.
+        # A model that can be packed also takes a padding mask and positions, so its prompts can share a batch.
         batches = in_batches(self.model, encoded, max_new_tokens, batch_size if self.packing else 1)
         write = partial(generate, self.model, self.tokenizer, device=request.device, most=max_new_tokens, **sampling)
         for prompt, text in zip(request.inputs, chain.from_iterable(map(write, batches)), strict=True):
             yield json.dumps({"prompt": prompt, "text": text}, ensure_ascii=False)
 
     def _length(self, dataset: Any) -> int:
-        """For a plan, which may be made where the text is not."""
+        """Returns the row length for `dstrain plan`, which may run on a machine that lacks the text."""
         most = longest_row(dataset, self.model)
         try:
             return int(min(dataset.length or dataset.fitting_length(dataset.tokenise(self.tokenizer)), most))
@@ -222,10 +232,9 @@ class LanguageModelling(Task):
         return self._texts[split]
 
 
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    yield
-    for module, mode in modes.items():
-        module.training = mode
+def _require_pad_token(model: Any) -> None:
+    """Refuses a model without a pad token if its forward pass looks for one, as those of XLM and RoBERTa do."""
+    config, signs = model.config.get_text_config(), ("pad_index", "create_position_ids_from_input_ids")
+    looks_for_padding = any(hasattr(module, sign) for module in model.modules() for sign in signs)
+    if (looks_for_padding or config.model_type == "prophetnet") and getattr(config, "pad_token_id", None) is None:
+        raise UserError(f"{config.model_type} needs model.params.pad_token_id. Give a token that the text never has.")

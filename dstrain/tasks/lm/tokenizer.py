@@ -1,4 +1,4 @@
-"""Finding a model's tokenizer, or making one of bytes, and the tokens at which the model stops."""
+"""Loads a model's tokenizer or makes one of bytes, and sets the tokens at which generation stops."""
 
 import os
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ def load_tokenizer(name: str, revision: str | None, chat_template: str | None) -
 
 
 def stop_at(model: Any, tokenizer: Any, stops: Iterable[str]) -> None:
-    """Makes `generate` stop at these tokens and at the tokenizer's end token, besides where it did before."""
+    """Adds `stops` and the tokenizer's end token to the tokens at which `generate` stops."""
     wanted = [*stop_tokens(model), tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(list(stops))]
     # Under another tokenizer than the model's own, an old stop token may be a piece of a word.
     tokens = [token for token in dict.fromkeys(wanted) if token in tokenizer.added_tokens_decoder] or stop_tokens(model)
@@ -35,7 +35,7 @@ def stop_at(model: Any, tokenizer: Any, stops: Iterable[str]) -> None:
 
 
 def byte_tokenizer() -> Any:
-    """257 tokens: the bytes, and one that ends a document."""
+    """Returns a tokenizer with 257 tokens: one for each byte, and one that ends a document."""
     levels = tokenizers.pre_tokenizers.ByteLevel
     vocabulary = {symbol: number for number, symbol in enumerate(sorted(levels.alphabet()))}
     rules = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))

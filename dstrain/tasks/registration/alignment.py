@@ -1,4 +1,4 @@
-"""Registering two clouds that come in any units, at any place and with any number of points."""
+"""Registers two clouds that have any units, position and number of points."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -12,20 +12,20 @@ from dstrain.data.clouds.pairs import resampled
 from dstrain.errors import UserError
 from dstrain.tasks.registration.icp import icp, mean_gap, moved
 
-# The network knows parts of shapes that fill the unit sphere. How large a part a user's cloud is, and where it would
-# lie, is unknown, so it is shown at several sizes (root-mean-square radii) and places along the diagonal.
+# The network is trained on parts of shapes that fill the unit sphere. Where a user's cloud would lie in that sphere is
+# unknown, so it is tried at several sizes (root-mean-square radii) and positions along the diagonal.
 RADII = (0.3, 0.5)
 PLACES = (-0.25, 0.0, 0.25)
-# It also knows only positive angles. These half turns, and swapping the clouds, give each axis both signs.
+# Training has only positive angles. These half turns, and swapping the clouds, give each axis both signs.
 HALF_TURNS = np.array([(1, 1, 1), (1, -1, -1), (-1, 1, -1), (-1, -1, 1)])
 REFINED_CANDIDATES = 6
-# In the clouds' radii: the distances up to which a point counts as overlapping, from coarse to fine.
+# The distances up to which a point counts as overlapping, from coarse to fine, in units of the clouds' radius.
 REACHES = (0.25, 0.1, 0.05)
 COMPARED_POINTS = 2048
 
 
 def align(model: nn.Module, source: np.ndarray, reference: np.ndarray, *, refine: bool) -> np.ndarray:
-    """The 4 × 4 matrix that takes `source` to `reference`."""
+    """Returns the 4 × 4 matrix that takes `source` to `reference`. With `refine`, ICP improves the network's poses."""
     start, end = source.mean(axis=0), reference.mean(axis=0)
     source, reference = source - start, reference - end
     radius = np.sqrt(np.mean([(cloud**2).sum(axis=1).mean() for cloud in (source, reference)]))
@@ -54,7 +54,7 @@ def align(model: nn.Module, source: np.ndarray, reference: np.ndarray, *, refine
 def _estimates(
     model: nn.Module, source: np.ndarray, reference: np.ndarray, random: np.random.Generator
 ) -> Iterator[np.ndarray]:
-    """The network's pose for each size, place and half turn, in the frame of the given clouds."""
+    """Yields the network's pose for each size, position and half turn, in the frame of the given clouds."""
     points, device = int(getattr(model, "training_points", COMPARED_POINTS)), next(model.parameters()).device
     for size, place, signs in product(RADII, PLACES, HALF_TURNS):
         shown = np.stack([resampled(cloud, points, random) * signs * size + place for cloud in (source, reference)])

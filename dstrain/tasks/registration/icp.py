@@ -9,11 +9,12 @@ SETTLED = 1e-6
 
 
 def moved(pose: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Applies a pose to points."""
     return Rotation.from_quat(pose[:4], scalar_first=True).apply(points) + pose[4:]
 
 
 def icp(source: np.ndarray, reference: np.ndarray, pose: np.ndarray, reach: float = np.inf) -> np.ndarray:
-    """Point to point, starting from `pose`. Points without a partner within `reach` are left out."""
+    """Refines `pose` by point-to-point ICP. Points without a partner within `reach` are left out."""
     tree = KDTree(reference)
     for _ in range(MOST_ROUNDS):
         distances, partners = tree.query(moved(pose, source), distance_upper_bound=reach)
@@ -33,6 +34,6 @@ def _best_fit(source: np.ndarray, reference: np.ndarray) -> np.ndarray:
 
 
 def mean_gap(source: np.ndarray, reference: np.ndarray, reach: float = np.inf) -> float:
-    """The mean distance from a point to the other cloud, both ways. No point counts for more than `reach`."""
+    """Returns the mean distance from a point to the other cloud, both ways. Each distance is capped at `reach`."""
     gaps = [KDTree(b).query(a, distance_upper_bound=reach)[0] for a, b in [(source, reference), (reference, source)]]
     return float(np.mean([gap.clip(max=reach).mean() for gap in gaps]))

@@ -31,7 +31,10 @@ def loss_terms(
 
 
 def overlap_labels(near: Tensor, masks: Masks) -> list[Tensor]:
-    """`near` is 1 for each source and reference point within reach. A masked point overlaps nothing."""
+    """Returns which points of the source and of the reference overlap the other cloud. A masked point never does.
+
+    `near` is 1 for each pair of a source and a reference point that are within reach.
+    """
     of_source, of_reference = masks
     if of_source is None or of_reference is None:
         return [near.sum(dim=2) > 0, near.sum(dim=1) > 0]
@@ -42,7 +45,7 @@ def overlap_labels(near: Tensor, masks: Masks) -> list[Tensor]:
 
 
 def _mask_loss(logits: Tensor, overlaps: Tensor) -> Tensor:
-    """The weighted mean is each cloud's own, so it does not depend on which clouds share a batch."""
+    """Takes the weighted mean within each cloud, so that the loss does not depend on which clouds share a batch."""
     margin = logits[..., 1] - logits[..., 0]
     weights = torch.full_like(margin, APART_WEIGHT).masked_fill_(overlaps, OVERLAP_WEIGHT)
     losses = F.binary_cross_entropy_with_logits(margin, overlaps.to(margin.dtype), weights, reduction="none")

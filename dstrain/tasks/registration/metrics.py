@@ -35,7 +35,7 @@ def derived_metrics(means: dict[str, float]) -> dict[str, float]:
 
 
 def _euler_angles(matrix: Tensor, protocol: str) -> Tensor:
-    """In degrees: of Rx·Ry·Rz for prnet, and of Rz·Ry·Rx, whose inverse has the first form, for rpmnet."""
+    """Returns the angles in degrees: of Rx·Ry·Rz for prnet, and of Rz·Ry·Rx for rpmnet."""
     m, sign = (matrix, 1) if protocol == "prnet" else (matrix.mT, -1)
     angles = [(-m[:, 1, 2]).atan2(m[:, 2, 2]), m[:, 0, 2].clamp(-1, 1).asin(), (-m[:, 0, 1]).atan2(m[:, 0, 0])]
     return sign * torch.stack(angles, dim=1).rad2deg()

@@ -1,4 +1,4 @@
-"""A pair of clouds before and after registration, seen along each axis."""
+"""Draws a pair of clouds before and after registration, seen along each axis."""
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont

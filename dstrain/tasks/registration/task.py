@@ -31,6 +31,14 @@ PREVIEWED_PAIRS = 4
 
 
 class Registration(Task):
+    """Trains the model `omnet` on samples of (source, reference, pose).
+
+    Args:
+        overlap_distance: A point overlaps if, after the true motion, the other cloud has a point this near.
+        rotation_weight: The weight of the L1 loss on the quaternion.
+        translation_weight: The weight of the squared loss on the translation.
+    """
+
     best_metric = "score"
     sample_group = 2  # the regressor's BatchNorm has no statistics for a single pair
 
@@ -70,7 +78,7 @@ class Registration(Task):
         return False if is_error else super().higher_is_better(metric)
 
     def predict(self, request: Prediction, refine: bool = True) -> Iterator[str]:
-        """One JSON line with the transform, which is also written to a file beside a picture."""
+        """Registers two files. Yields one JSON line with the transform, and writes it and a picture to `--output`."""
         if len(request.inputs) != 2:
             raise UserError(f"Registration takes two files, the source and the reference, not {len(request.inputs)}.")
         files = [Path(name).expanduser() for name in request.inputs]
@@ -105,7 +113,7 @@ class Registration(Task):
         return len(self._estimates(source[:1], reference[:1])[-1].pose)
 
     def _estimates(self, source: Tensor, reference: Tensor) -> list[Estimate]:
-        # By name, because with half-precision weights the solver rounds a model's positional inputs.
+        # Passed by keyword, because with half-precision weights the solver rounds a model's positional inputs.
         return self.model(source=source, reference=reference)
 
     def _loss(self, estimates: list[Estimate], source: Tensor, reference: Tensor, truth: Tensor) -> Loss:

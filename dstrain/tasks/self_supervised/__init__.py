@@ -1,1 +1,1 @@
-"""Pre-training a backbone without labels, and judging what it has learned."""
+"""Pre-training a backbone without labels, and evaluating its features."""

@@ -1,4 +1,4 @@
-"""Any model as a source of features."""
+"""Uses any model as a backbone that gives features."""
 
 from typing import Any
 
@@ -8,10 +8,11 @@ from einops import reduce
 from torch import Tensor, nn
 
 from dstrain.errors import UserError, first_line
+from dstrain.models.modes import evaluating
 
 
 def classifier_names(model: nn.Module) -> list[str]:
-    """The layers that give the logits, as timm's models and dstrain's own declare them."""
+    """Returns the names of the layers that give the logits, as timm's and dstrain's models declare them."""
     names = (getattr(model, "pretrained_cfg", None) or {}).get("classifier") or []
     modules = dict(model.named_modules())
     return [name for name in ([names] if isinstance(names, str) else names) if name in modules]
@@ -26,7 +27,7 @@ def drop_classifier(model: Any) -> None:
 
 
 def pooled(output: Any) -> Tensor:
-    """A vector for each sample, from vectors, tokens or maps. Of several stages' outputs the last is taken."""
+    """Returns one vector for each sample, averaging over tokens or pixels. Of a list of outputs it takes the last."""
     output = output[-1] if isinstance(output, list | tuple) and output else output
     if not isinstance(output, Tensor) or output.ndim < 2:
         found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
@@ -38,23 +39,21 @@ def pooled(output: Any) -> Tensor:
 
 @torch.no_grad()
 def feature_width(model: nn.Module, images: Tensor) -> int:
-    modes = [(module, module.training) for module in model.modules()]
+    """Runs the model on `images` to find the length of its feature vectors."""
     tensors = dict([*model.named_parameters(), *model.named_buffers()])
     try:
-        if any(tensor.is_meta for tensor in tensors.values()):  # as when a run is only planned
-            shapes = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
-            return pooled(torch.func.functional_call(model.eval(), shapes, images.to("meta"))).shape[1]
-        return pooled(model.eval()(images)).shape[1]
+        with evaluating(model):
+            if any(tensor.is_meta for tensor in tensors.values()):  # as when a run is only planned
+                shapes = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
+                return pooled(torch.func.functional_call(model, shapes, images.to("meta"))).shape[1]
+            return pooled(model(images)).shape[1]
     except (RuntimeError, AssertionError) as error:
         cause = first_line(error)
         raise UserError(f"the model cannot take its images of shape {list(images.shape[1:])}: {cause}") from None
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
-def show_edges(model: nn.Module) -> None:
-    """From now on the model gets Sobel's two gradients of each image's grey values."""
+def add_sobel_filter(model: nn.Module) -> None:
+    """Makes the model see the two Sobel gradients of each image's grey values instead of its colours."""
     first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
     if first is not None and first.in_channels != 2:
         raise UserError(

@@ -13,7 +13,7 @@ from dstrain.distributed import ranks
 from dstrain.distributed.gather import scatter_to_all
 from dstrain.errors import UserError
 from dstrain.tasks.base import Loss, Step, WholeWeights
-from dstrain.tasks.self_supervised.backbone import show_edges
+from dstrain.tasks.self_supervised.backbone import add_sobel_filter
 from dstrain.tasks.self_supervised.base import DEFAULT_KNN, Pretraining
 from dstrain.tasks.self_supervised.clustering import NO_CLUSTER, cluster_sizes, kmeans, whiten_
 from dstrain.tasks.self_supervised.features import sweep_features
@@ -24,6 +24,16 @@ log = logging.getLogger(__name__)
 
 
 class DeepCluster(Pretraining):
+    """Trains a backbone to predict the k-means clusters of its own features.
+
+    Args:
+        clusters: The number of clusters.
+        pca_dimensions: The features are whitened to this length before they are clustered.
+        kmeans_iterations: The most iterations of one clustering.
+        sobel: Whether the model sees Sobel gradients instead of colours. It then needs 2 input channels.
+        knn: The settings of kNN accuracy.
+    """
+
     labels: Tensor
 
     def __init__(
@@ -38,7 +48,7 @@ class DeepCluster(Pretraining):
         super().__init__(model, knn)
         self.clusters, self.pca_dimensions, self.kmeans_iterations = clusters, pca_dimensions, kmeans_iterations
         if sobel:
-            show_edges(model)
+            add_sobel_filter(model)
 
     def set_up(self, samples: int) -> None:
         if not 2 <= self.clusters <= samples:
@@ -51,7 +61,7 @@ class DeepCluster(Pretraining):
         features, _, indices = sweep_features(solver, self.features, Views.plain(solver.train_set), self.width)
         points = whiten_(features, self.pca_dimensions)
         labels = kmeans(points, self.clusters, self.kmeans_iterations, step.random(), spread=True, tick=solver.tick)
-        # A signal can stop the lines above. Nothing has changed until here, so the run then resumes with them.
+        # A signal can interrupt the lines above. They change no state, so a resumed run just repeats them.
         scatter_to_all(self.labels, indices, labels - NO_CLUSTER).add_(NO_CLUSTER)
         fresh = cluster_head(self.width, self.clusters).requires_grad_(False)
         pairs = zip(self.head.parameters(), fresh.parameters(), strict=True)
@@ -68,7 +78,7 @@ class DeepCluster(Pretraining):
 
 
 def equally_frequent(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """As many samples as there are labels, with each cluster alike often. Small clusters repeat their members."""
+    """Draws an epoch in which all clusters are equally frequent. Small clusters repeat their members."""
     members = np.argsort(labels, kind="stable")[np.count_nonzero(labels == NO_CLUSTER) :]
     clusters = np.split(members, np.flatnonzero(np.diff(labels[members])) + 1)
     each = len(labels) // len(clusters) + 1

@@ -1,4 +1,4 @@
-"""The features of a whole data set, and the files that hold them."""
+"""Computes the features of a whole data set, and writes them to files."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Features(NamedTuple):
-    """This rank's run of the readable samples."""
+    """The features, labels and indices of this rank's readable samples."""
 
     features: Tensor
     labels: Tensor
@@ -40,7 +40,7 @@ class Features(NamedTuple):
 def sweep_features(
     solver: Services, encode: Callable[[Tensor], Tensor], views: Any, width: int, device: torch.device | None = None
 ) -> Features:
-    """In evaluation mode, into one table that is allocated once."""
+    """Returns `encode` of this rank's share of `views`, computed in evaluation mode."""
 
     def work(batch: ViewsBatch) -> Features:
         return Features(encode(batch.images), batch.labels, batch.indices)
@@ -84,7 +84,7 @@ def extract(task: Any) -> None:
 
 
 def _write(file: Location, own: Features, tick: Callable[[], None]) -> None:
-    """The ranks hand their rows to the first a piece at a time, so that none holds them all."""
+    """Writes all ranks' features to one file. They go to rank 0 in chunks, so that no rank holds them all."""
     counts, columns = ranks.gather_objects(len(own.indices)), own._asdict()
     entries = in_file_order(Entry(name, c.dtype, (sum(counts), *c.shape[1:])) for name, c in columns.items())
 

@@ -10,6 +10,8 @@ from dstrain.tasks.self_supervised.losses import in_fp32
 
 
 class KnnSettings(Section):
+    """The settings of kNN accuracy. Each neighbour votes with the weight exp(cosine / temperature)."""
+
     neighbours: Count = 20
     temperature: Positive = 0.07
     samples: Count | None = 65_536
@@ -22,12 +24,15 @@ class Voters:
     """Of unit length."""
     labels: Tensor
     indices: Tensor | None = None
-    """Given if they are the judged images themselves, of which none may vote for itself."""
+    """Given if the voters are the evaluated images themselves, so that none votes for itself."""
 
 
 @in_fp32
 def places(features: Tensor, labels: Tensor, indices: Tensor, voters: Voters, settings: KnnSettings) -> Tensor:
-    """How many classes come before each image's own. A tie goes to the lower class; no vote means infinity."""
+    """Returns the rank of each image's true class in the vote, from 0, or infinity if it got no vote.
+
+    A tie goes to the lower class.
+    """
     cosines = features @ voters.features.T
     if voters.indices is not None:
         cosines.masked_fill_(indices[:, None] == voters.indices, -torch.inf)

@@ -9,7 +9,7 @@ from dstrain.config.schema import Count
 from dstrain.data.images.views import Views
 from dstrain.errors import UserError
 from dstrain.tasks.classification import Classification
-from dstrain.tasks.self_supervised.backbone import classifier_names, feature_width, pooled, show_edges
+from dstrain.tasks.self_supervised.backbone import add_sobel_filter, classifier_names, feature_width, pooled
 from dstrain.tasks.services import Prediction
 
 
@@ -19,7 +19,12 @@ class PooledLinear(nn.Linear):
 
 
 class LinearProbe(Classification):
-    """It trains the model's own classifier. A backbone that declares none is given one, as `linear_probe`."""
+    """Trains only the model's classifier. A backbone that declares none gets one, named `linear_probe`.
+
+    Args:
+        num_classes: The outputs of that new classifier. By default the number of the data set's `classes`.
+        sobel: Whether the model sees Sobel gradients, as one that DeepCluster trained with `sobel` must.
+    """
 
     def __init__(self, model: nn.Module, num_classes: Count | None = None, sobel: bool = False) -> None:
         super().__init__(model.requires_grad_(False))
@@ -29,7 +34,7 @@ class LinearProbe(Classification):
         if not any(parameter.requires_grad for parameter in model.parameters()):
             self._names = []  # as with num_classes: 0
         if sobel:
-            show_edges(model)
+            add_sobel_filter(model)
         self.train()
 
     def train(self, mode: bool = True) -> Self:
@@ -54,7 +59,7 @@ class LinearProbe(Classification):
         return super().predict(request, top, batch_size)
 
     def _attach(self, head: nn.Module) -> None:
-        """As a child of the backbone, whose weights so keep the names that they have in the pre-trained file."""
+        """Adds the head as a child of the backbone, so that the backbone's weights keep their names."""
         self._names = ["linear_probe"]
         self.model.add_module("linear_probe", head)
         if type(self.model).forward is not nn.Sequential.forward:  # which calls its new child by itself

@@ -1,4 +1,4 @@
-"""Queues and banks of unit vectors, which every rank holds whole and changes alike."""
+"""Queues and banks of unit vectors. Every rank holds a full copy, and makes the same changes to it."""
 
 from collections.abc import Iterator
 
@@ -16,26 +16,27 @@ def random_rows(count: int, dimensions: int) -> Tensor:
 
 
 def generators(seeds: list[int], device: torch.device) -> Iterator[torch.Generator]:
-    """A generator for each sample in turn, so that its draws do not depend on the others in its batch."""
+    """Yields a generator for each sample, so that its random numbers do not depend on the rest of its batch."""
     generator = torch.Generator(device)
     return (generator.manual_seed(seed) for seed in seeds)
 
 
 def blended(rows: Tensor, features: Tensor, momentum: float) -> Tensor:
+    """Returns the bank's `rows` moved towards the new features, at unit length."""
     return unit(unit(features.detach()).lerp(rows, momentum))
 
 
 def note(step: Step, *columns: Tensor) -> None:
-    """Keep a micro-batch's results until the update is known to be good."""
+    """Keeps a micro-batch's results for `after_update`, which a skipped update does not reach."""
     step.kept.setdefault("notes", []).append(columns)
 
 
 def notes_of_all_ranks(step: Step) -> list[Tensor]:
-    """Each noted column for the whole global batch, in the order of positions."""
+    """Returns each column that `note` kept, for the whole global batch in order."""
     return [gather(torch.cat(column)) for column in zip(*step.kept["notes"], strict=True)]
 
 
 def write_rows(table: Tensor, indices: Tensor, values: Tensor) -> None:
-    """Of a sample that a batch holds twice, the first counts. Plain indexing would leave that to chance."""
+    """Sets `table[indices]`. Of a repeated index the first value is taken, which plain indexing leaves to chance."""
     first = (indices[:, None] == indices).byte().argmax(1)
     table[indices] = values[first]

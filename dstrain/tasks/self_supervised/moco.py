@@ -24,6 +24,19 @@ _TEMPERATURES = {1: 0.07, 2: 0.2}
 
 
 class Moco(Pretraining):
+    """Trains a backbone by momentum contrast.
+
+    Args:
+        version: 1 has a linear neck, and 2 one with a hidden layer.
+        temperature: By default 0.07 in version 1, and 0.2 in version 2.
+        queue_size: The number of earlier keys that serve as negatives.
+        momentum: The share of its weights that the key encoder keeps in each update.
+        dimensions: The neck's output width.
+        hidden: The width of the neck's hidden layer.
+        bn_groups: BatchNorm normalises the global batch in at least this many groups, among which keys are shuffled.
+        knn: The settings of kNN accuracy.
+    """
+
     views = 2
     queue: Tensor
     position: Tensor
@@ -54,13 +67,15 @@ class Moco(Pretraining):
 
     def before_epoch(self, step: Step, weights: WholeWeights) -> None:
         if step.index == 0:  # the query encoder may have been loaded since it was copied
-            self._follow(weights, share=1)
+            self._update_key_encoder(weights, share=1)
             for name, buffer in self.parts()[MAIN].named_buffers():
                 self.key.get_buffer(name).copy_(buffer)
 
     def before_update(self, micro_batches: Sequence[ViewsBatch], step: Step) -> None:
-        """The keys of the global batch. BatchNorm sees them in other company than their queries, or its statistics
-        would tell which key belongs to a query."""
+        """Computes the keys of the global batch.
+
+        They are shuffled among BatchNorm's groups, or the statistics would reveal which key belongs to a query.
+        """
         for own, leading in zip(batch_norms(self.key), batch_norms(self.parts()[MAIN]), strict=True):
             own.train(leading.training)  # a frozen one keeps its statistics in both encoders
         images = torch.cat([batch.images.chunk(2)[1] for batch in micro_batches])
@@ -84,12 +99,12 @@ class Moco(Pretraining):
         return Loss(queue_loss(_embed(self, first, group), keys, self.queue, self.temperature).sum())
 
     def after_update(self, step: Step, weights: WholeWeights) -> None:
-        self._follow(weights, share=1 - self.momentum)
+        self._update_key_encoder(weights, share=1 - self.momentum)
         keys = step.kept["all_keys"][-self.queue_size :]
         self.queue[(self.position + torch.arange(len(keys), device=keys.device)) % self.queue_size] = keys
         self.position.add_(len(keys)).remainder_(self.queue_size)
 
-    def _follow(self, weights: WholeWeights, share: float) -> None:
+    def _update_key_encoder(self, weights: WholeWeights, share: float) -> None:
         own = dict(self.key.named_parameters())
         for name, weight in weights(self.parts()[MAIN]):
             own[name].lerp_(weight, share)
@@ -101,7 +116,7 @@ def _embed(encoder: nn.Module, images: Tensor, group: int) -> Tensor:
 
 
 def _rows_of_all_ranks(images: Tensor, rows: Tensor) -> Tensor:
-    """Channels travel last, which keeps the layout that the loader gave them."""
+    """Gathers all ranks' images and returns the given rows, keeping a channels-last layout."""
     if images.ndim == 4 and images.is_contiguous(memory_format=torch.channels_last):
         return gather(images.movedim(1, -1))[rows].movedim(-1, 1)
     return gather(images)[rows]

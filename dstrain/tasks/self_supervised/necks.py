@@ -20,7 +20,7 @@ def projection(width: int, hidden: int | None, dimensions: int) -> nn.Sequential
 
 
 def normalised_projection(width: int, hidden: int, dimensions: int) -> nn.Sequential:
-    """SimCLR's. It only ever runs in training, so it keeps no statistics."""
+    """SimCLR's neck. It runs only in training, so its BatchNorms keep no running statistics."""
     return nn.Sequential(
         linear(width, hidden, bias=False),
         nn.BatchNorm1d(hidden, track_running_stats=False),
@@ -38,7 +38,7 @@ def cluster_head(width: int, clusters: int) -> nn.Linear:
 
 
 class _SharedBatchNorm(nn.SyncBatchNorm):
-    """The solver synchronises it on any device. Until then it is an ordinary BatchNorm."""
+    """Marks a BatchNorm that the solver synchronises on any device. Without the solver it is an ordinary one."""
 
     forward = _BatchNorm.forward
 
@@ -50,5 +50,5 @@ class OdcNeck(nn.Module):
         self.norm = _SharedBatchNorm(hidden, momentum=0.001, affine=False)
 
     def forward(self, features: Tensor, mask: Tensor | float = 1.0) -> Tensor:
-        """Dropout is the caller's `mask`, which can follow from each sample's position."""
+        """The caller gives the dropout `mask`, so that it can depend on each sample's position in the run."""
         return self.second(self.norm(self.first(features)).relu() * mask).relu()

@@ -14,6 +14,17 @@ from dstrain.tasks.self_supervised.necks import projection
 
 
 class Npid(Pretraining):
+    """Trains a backbone by non-parametric instance discrimination.
+
+    Args:
+        temperature: The cosines are divided by this.
+        negatives: The number of bank rows that are drawn for each image.
+        exclude_self: Whether an image's own row is never drawn as a negative.
+        momentum: The share of a bank row that is kept when its image is seen.
+        dimensions: The width of the neck's output and of the bank.
+        knn: The settings of kNN accuracy.
+    """
+
     sync_bn = True
     bank: Tensor
 

@@ -21,6 +21,20 @@ from dstrain.tasks.self_supervised.necks import OdcNeck, cluster_head
 
 
 class Odc(Pretraining):
+    """Trains a backbone to predict clusters that are updated along with it.
+
+    Args:
+        clusters: The number of clusters.
+        min_cluster_size: A smaller cluster is emptied, and then gets half of the largest.
+        centroid_interval: The number of updates after which the centroids are recomputed.
+        kmeans_iterations: The most iterations of the first clustering.
+        momentum: The share of a bank row that is kept when its image is seen.
+        dimensions: The width of the neck's output and of the bank.
+        hidden: The width of the neck's hidden layer.
+        dropout: The dropout rate of that layer.
+        knn: The settings of kNN accuracy.
+    """
+
     sync_bn = True
     sample_group = 2  # for the neck's BatchNorm
     bank: Tensor
@@ -69,7 +83,7 @@ class Odc(Pretraining):
         labels = kmeans(points, self.clusters, self.kmeans_iterations, random, spread=True, tick=solver.tick)
         scatter_to_all(self.bank, indices, points)
         scatter_to_all(self.labels, indices, labels - NO_CLUSTER).add_(NO_CLUSTER)
-        self._settle(random, recentre=True)
+        self._update_clusters(random, recentre=True)
 
     def epoch_order(self, step: Step) -> np.ndarray:
         return np.random.default_rng([step.seed, step.epoch, 1]).integers(len(self.labels), size=len(self.labels))
@@ -82,7 +96,7 @@ class Odc(Pretraining):
         labels = self.labels[batch.indices]
         losses = F.cross_entropy(self.head(features).float(), labels, reduction="none", ignore_index=NO_CLUSTER)
         rows = memory.blended(self.bank[batch.indices], features, self.momentum)
-        relabelled, weights = _most_alike(rows, self.centroids), self._weights(labels)
+        relabelled, weights = _most_similar(rows, self.centroids), self._weights(labels)
         memory.note(step, batch.indices, rows, relabelled)
         return Loss((losses * weights).sum(), "weight", {"changed": ((relabelled != labels) * weights).sum()})
 
@@ -90,7 +104,7 @@ class Odc(Pretraining):
         indices, rows, labels = memory.notes_of_all_ranks(step)
         memory.write_rows(self.bank, indices, rows)
         memory.write_rows(self.labels, indices, labels)
-        self._settle(step.random(), recentre=(step.index + 1) % self.centroid_interval == 0)
+        self._update_clusters(step.random(), recentre=(step.index + 1) % self.centroid_interval == 0)
 
     def _weights(self, labels: Tensor) -> Tensor:
         return (self.sizes[labels] + 1e-5).rsqrt() * (labels != NO_CLUSTER)
@@ -101,8 +115,11 @@ class Odc(Pretraining):
             row.bernoulli_(1 - self.dropout, generator=generator)
         return mask / (1 - self.dropout)
 
-    def _settle(self, random: np.random.Generator, recentre: bool) -> None:
-        """A GPU's sums may differ from rank to rank in the last bit, so rank 0's results hold."""
+    def _update_clusters(self, random: np.random.Generator, recentre: bool) -> None:
+        """Recounts the clusters, recomputes the centroids if asked, and refills small clusters.
+
+        A GPU's sums may differ between ranks in the last bit, so rank 0's results are broadcast.
+        """
         self.sizes.copy_(cluster_sizes(self.labels, self.clusters))
         if recentre:
             means = cluster_sums(self.bank, self.labels, self.clusters) / self.sizes[:, None]
@@ -115,16 +132,16 @@ class Odc(Pretraining):
 
 
 @in_fp32
-def _most_alike(rows: Tensor, centroids: Tensor) -> Tensor:
+def _most_similar(rows: Tensor, centroids: Tensor) -> Tensor:
     return torch.cat([(piece @ centroids.T).argmax(1) for piece in rows.split(4096)])
 
 
 def refill_small_clusters(
     bank: Tensor, labels: Tensor, centroids: Tensor, small: Tensor, random: np.random.Generator
 ) -> None:
-    """The members of `small` clusters move to the others. Each then gets one half of the largest cluster."""
+    """Moves the members of `small` clusters to the others, and gives each emptied one half of the largest cluster."""
     moving, remaining = small[labels] & (labels != NO_CLUSTER), (~small).nonzero()[:, 0]
-    labels[moving] = remaining[_most_alike(bank[moving], centroids[remaining])]
+    labels[moving] = remaining[_most_similar(bank[moving], centroids[remaining])]
     sizes = cluster_sizes(labels, len(centroids))
     for empty in small.nonzero()[:, 0].tolist():
         largest = int(sizes.argmax())

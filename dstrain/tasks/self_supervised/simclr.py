@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from dstrain.config.schema import Count, Positive
 from dstrain.data.images.views import ViewsBatch
 from dstrain.data.reading import global_generators_kept
-from dstrain.distributed import ranks
 from dstrain.distributed.gather import gather
 from dstrain.errors import UserError
 from dstrain.tasks.base import Loss, Step
@@ -22,9 +21,16 @@ from dstrain.tasks.self_supervised.necks import normalised_projection
 
 
 class SimClr(Pretraining):
-    """Every pass takes the whole global batch through the neck and the loss, with gradients for its own images only.
+    """Trains a backbone by contrasting two views of each image.
 
-    The passes' gradients add up to the true one, and the neck's BatchNorm sees the global batch on any layout.
+    Every pass takes the whole global batch through the neck and the loss, with gradients for its own images only. The
+    passes' gradients add up to the true one, and the neck's BatchNorm sees the global batch on any layout.
+
+    Args:
+        temperature: The cosines are divided by this.
+        dimensions: The neck's output width.
+        hidden: The width of the neck's hidden layer.
+        knn: The settings of kNN accuracy.
     """
 
     sync_bn = True
@@ -45,9 +51,9 @@ class SimClr(Pretraining):
         self.neck = normalised_projection(self.width, self.hidden, self.dimensions)
 
     def before_update(self, micro_batches: Sequence[ViewsBatch], step: Step) -> None:
-        step.kept["first"] = ranks.rank() * len(micro_batches)
+        step.kept["first"] = self.solver.dims.data_rank * len(micro_batches)
         if len(micro_batches) > 1:
-            with _rehearsal(self.model, self.solver.device):
+            with _restoring_state(self.model, self.solver.device):
                 own = [self.solver.infer(partial(self._pairs, batch)) for batch in micro_batches]
             step.kept["pairs"] = gather(torch.cat(own))
 
@@ -60,7 +66,8 @@ class SimClr(Pretraining):
                 raise UserError("dataloader.global_batch_size: SimCLR finds its negatives in the batch; 1 has none.")
         start = (step.kept.get("first", 0) + step.micro_batch) * len(own)
         passes, stop = len(everyone) // len(own), start + len(own)
-        # The neck gets its whole gradient in each pass, and so takes a share. These images get theirs only here.
+        # The loss is divided by `passes`, as the neck gets its whole gradient in each. These images get theirs
+        # only in this pass, so it is multiplied back.
         live = own.detach() + passes * (own - own.detach())
         features = rearrange(torch.cat([everyone[:start], live, everyone[stop:]]), "n view c -> (n view) c")
         return Loss(pair_loss(unit(self.neck(features)), self.temperature).sum() / passes)
@@ -70,8 +77,11 @@ class SimClr(Pretraining):
 
 
 @contextmanager
-def _rehearsal(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """The same forward passes, run again afterwards, draw the same dropout and move BatchNorm's statistics once."""
+def _restoring_state(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Restores the random generators and the buffers afterwards.
+
+    Forward passes that are then repeated draw the same dropout, and update BatchNorm's statistics only once.
+    """
     before = [buffer.clone() for buffer in model.buffers()]
     with global_generators_kept(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         yield

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class _Selection(Subset):
-    """Its batches are left unfinished: as bytes, images take a quarter of the memory."""
+    """Some samples of a data set. Its batches are not converted, since uint8 images take a quarter of the memory."""
 
     def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Any:
         return super().sample(index, SampleRng("selected", self.indices[index]), side)
@@ -33,8 +33,8 @@ class _Selection(Subset):
         return batch
 
 
-class HeldBatches:
-    """The same batches, any number of times. The first `memory` bytes of them stay in the host's memory."""
+class CachedBatches:
+    """Yields the same batches any number of times. Up to `memory` bytes of them are cached on the host."""
 
     def __init__(
         self, solver: Services, split: str, dataset: Any, indices: Sequence[int], batch_size: int, memory: int
@@ -42,25 +42,25 @@ class HeldBatches:
         self.free, self._solver, self._split = memory, solver, split
         self._dataset, self._source = dataset, source_of(dataset)
         self._indices, self._batch_size = indices, batch_size
-        self._held: list[HostBatch] = []
+        self._cached: list[HostBatch] = []
         self._unreadable: set[str] = set()
 
     def facts(self) -> dict[str, Any]:
-        """What tells whether results from these batches still hold."""
+        """Returns all that results from these batches depend on, to tell whether stored results are still valid."""
         prepared = asdict(self._dataset.preprocessing) if isinstance(self._dataset, ImageSet) else None
         given = getattr(self._solver.config.dataloader, self._split).model_dump(mode="json")
         return self._source.fingerprint() | {"given": given, "used": len(self._indices), "preprocessing": prepared}
 
     def __iter__(self) -> Iterator[Any]:
-        """Every rank gets equally many. One in which nothing could be read is None."""
+        """Yields equally many batches on every rank, with None for one in which nothing could be read."""
         device = concrete(self._solver.device)
         for host in self._on_host():
             self._solver.tick()
             yield self._source.finish(host.to(device)) if host.counts else None
 
     def _on_host(self) -> Iterator[HostBatch]:
-        yield from self._held
-        if not (rest := self._indices[len(self._held) * self._batch_size :]):
+        yield from self._cached
+        if not (rest := self._indices[len(self._cached) * self._batch_size :]):
             return
         workers, local_ranks = self._solver.config.dataloader.num_workers, ranks.local_ranks()
         loader = EvalLoader(
@@ -75,7 +75,7 @@ class HeldBatches:
                 self._note_unreadable(item.unreadable)
                 host = HostBatch(item.batch, item.unreadable, item.counts)
                 if (size := _bytes_in(item.batch)) < self.free:
-                    self._held.append(host)
+                    self._cached.append(host)
                 self.free = max(self.free - size, 0)
                 yield host
 
@@ -88,8 +88,8 @@ class HeldBatches:
         require_enough_readable(self._split, len(self._unreadable), len(self._indices), share, example)
 
 
-def calibration_batches(solver: Services, settings: Calibration, memory: int) -> HeldBatches:
-    """A seeded choice of training images in whole batches, prepared as validation images are."""
+def calibration_batches(solver: Services, settings: Calibration, memory: int) -> CachedBatches:
+    """Returns a seeded choice of training images in full batches, prepared as validation images are."""
     if (dataset := solver.train_set) is None:
         raise UserError("dataloader.train: is required for calibration, unless task.params.calibration.samples is 0.")
     dataset = _uncached(dataset)
@@ -100,16 +100,16 @@ def calibration_batches(solver: Services, settings: Calibration, memory: int) ->
     count = min(settings.samples, len(dataset))
     size = min(settings.batch_size, count)
     indices = shuffled(range(count // size * size), len(dataset), solver.seed, 0)
-    return HeldBatches(solver, "train", dataset, indices, size, memory)
+    return CachedBatches(solver, "train", dataset, indices, size, memory)
 
 
-def validation_batches(solver: Services, batch_size: int, memory: int) -> HeldBatches:
+def validation_batches(solver: Services, batch_size: int, memory: int) -> CachedBatches:
     dataset, size = _uncached(solver.val_set), solver.config.dataloader.eval_batch_size or batch_size
-    return HeldBatches(solver, "val", dataset, range(len(dataset)), size, memory)
+    return CachedBatches(solver, "val", dataset, range(len(dataset)), size, memory)
 
 
 def _uncached(dataset: Any) -> Any:
-    """A copy that starts no cache of whole images beside the batches."""
+    """Returns a copy of an image set with its own cache turned off, as the batches are cached instead."""
     if isinstance(dataset, ImageSet):
         dataset = copy.copy(dataset)
         dataset.cache = False

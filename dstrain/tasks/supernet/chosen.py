@@ -1,4 +1,4 @@
-"""The phases that take one subnet: `evaluate_subnet`, the start of `finetune_subnet`, and `sample_subnet`."""
+"""The phases that work on one subnet: `evaluate_subnet`, the start of `finetune_subnet`, and `sample_subnet`."""
 
 import logging
 from dataclasses import asdict, dataclass
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def recorded(file: Location, supernet: Supernet) -> Design | None:
+    """Returns the subnet that a phase's JSON file names, or None if there is no such file."""
     if (record := read_record(file, "subnet")) is None:
         return None
     try:
@@ -40,16 +41,18 @@ def recorded(file: Location, supernet: Supernet) -> Design | None:
 
 
 @dataclass
-class Chosen:
+class ChosenSubnet:
+    """The subnet that `task.params.subnet` names, and the phases that work on it."""
+
     supernet: Supernet
     solver: Services
-    judge: SubnetEvaluator
+    evaluator: SubnetEvaluator
     given: Design | None
-    """None stands for the best of `sample_accuracy`."""
+    """None stands for the best subnet that `sample_accuracy` found."""
 
     @cached_property
     def state(self) -> State:
-        return self.judge.gather_state()
+        return self.evaluator.gather_state()
 
     @cached_property
     def design(self) -> Design:
@@ -69,12 +72,12 @@ class Chosen:
         return best
 
     def evaluate(self) -> None:
-        self.judge.require_validation()
+        self.evaluator.require_validation()
         record = row_of(self.supernet, self.design) | self._measure()
         write_record(self.solver.folder / "evaluate_subnet/result.json", record)
 
     def begin_tuning(self) -> None:
-        """Record which subnet this folder trains. A resumed run keeps its own, whichever is the best by now."""
+        """Records which subnet this folder trains. A resumed run keeps its subnet, even if another is now the best."""
         output = self.solver.output
         if ranks.from_first(ranks.rank() == 0 and bool(checkpoints_at(output))):
             tuned = recorded(output / TUNING, self.supernet)
@@ -86,28 +89,30 @@ class Chosen:
         write_record(output / TUNING, record | {"before": None if self.solver.val_set is None else self._measure()})
 
     def export(self, settings: Export) -> None:
+        """Writes the calibrated subnet as a run folder of the classification task."""
         folder, record = self.solver.folder / settings.name, row_of(self.supernet, self.design)
         state = (self._tuned_state() if settings.finetuned else None) or self.state
-        record["origin"] = digest_of_facts([record["subnet"], digest_of(state), self.judge.calibration_facts()])
+        record["origin"] = digest_of_facts([record["subnet"], digest_of(state), self.evaluator.calibration_facts()])
         earlier = read_record(folder / "subnet.json") or {}
         if exists(folder / WEIGHTS) and earlier.get("origin") == record["origin"]:
             log.info(f"{folder} already holds this subnet.")
             return
         if exists(folder / WEIGHTS) or (exists(folder) and not earlier):
             raise UserError(f"{folder} holds another export, or other files. Choose another task.params.export.name.")
-        (network,) = self.judge.calibrated([self.design], state).networks
+        (network,) = self.evaluator.calibrated([self.design], state).networks
         write_record(folder / "subnet.json", record)
         self.solver.write_run(folder, self._plain_config(folder), network)
         log.info(f"Exported {record['subnet']}, of {with_unit(record['flops'])} multiply-adds, to {folder}")
 
     def _measure(self) -> dict[str, float]:
-        metrics = self.judge.measure_together(self.judge.calibrated([self.design], self.state))
+        metrics = self.evaluator.measure_together(self.evaluator.calibrated([self.design], self.state))
         row = row_of(self.supernet, self.design)
         figures = "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
         log.info(f"{row['subnet']}\n  flops {row['flops']:,}  parameters {row['parameters']:,}  {figures}")
         return metrics
 
     def _tuned_state(self) -> State | None:
+        """Returns the weights of `finetune_subnet`, or None if it has not trained this subnet."""
         folder = self.solver.folder / TUNING_FOLDER
         record = read_record(folder / TUNING, "subnet", "weights")
         if not record or record["subnet"] != name_of(self.design, self.supernet.space):
@@ -123,7 +128,7 @@ class Chosen:
         return dict(tuned.to(self.solver.device).state_dict())
 
     def _plain_config(self, folder: Location) -> Config:
-        """The run's data and solver, for the classification task on the exported model."""
+        """Returns the run's config, changed to train the exported model with the classification task."""
         net, config = self.supernet, self.solver.config
         sizes: dict[str, Any] = {
             "loaded_size": net.blueprint.size,

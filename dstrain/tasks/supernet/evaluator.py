@@ -16,7 +16,7 @@ from dstrain.models.supernet.design import Design
 from dstrain.models.supernet.elastic import Supernet
 from dstrain.tasks.classification import Batch, scores, unpack
 from dstrain.tasks.services import Services
-from dstrain.tasks.supernet.batches import HeldBatches, calibration_batches, validation_batches
+from dstrain.tasks.supernet.batches import CachedBatches, calibration_batches, validation_batches
 from dstrain.tasks.supernet.group import Group
 from dstrain.tasks.supernet.settings import Calibration
 
@@ -24,18 +24,22 @@ State = dict[str, Tensor]
 
 
 class SubnetEvaluator:
-    """All ranks must make the same calls, but each may give subnets of its own."""
+    """Calibrates the BatchNorm statistics of subnets, and evaluates them.
+
+    All ranks must make the same calls, but each may give its own subnets.
+    """
 
     def __init__(self, supernet: Supernet, solver: Services, calibration: Calibration, memory: int) -> None:
         self._supernet, self._solver, self._settings, self._memory = supernet, solver, calibration, memory
         self._calibration = calibration_batches(solver, calibration, memory) if calibration.samples else None
 
     def gather_state(self) -> State:
-        """A whole copy of the weights and statistics. Unlike a sharded model, a rank can run it by itself."""
+        """Returns a full copy of the weights and statistics, from which a rank can run subnets by itself."""
         weights = {name: weight.clone() for name, weight in self._solver.weights(self._supernet)}
         return weights | dict(self._supernet.named_buffers())
 
     def calibrated(self, designs: Sequence[Design], state: State) -> Group:
+        """Extracts the subnets from `state`, and sets their BatchNorm statistics from the calibration images."""
         group = Group([self._supernet.extract(design, state) for design in designs])
         with averaging_statistics([norm for network in group.networks for norm in batch_norms(network)]) as weigh:
             for batch in self._calibration or []:
@@ -45,7 +49,7 @@ class SubnetEvaluator:
         return group
 
     def measure_each(self, group: Group) -> list[dict[str, float]]:
-        """The metrics of this rank's own subnets, on the whole validation set."""
+        """Returns the metrics of this rank's own subnets, on the whole validation set."""
         sums = [Counter[str]() for _ in group.networks]
         for batch in self._validation:
             if batch is not None:
@@ -54,7 +58,7 @@ class SubnetEvaluator:
         return [_means(total) for total in sums]
 
     def measure_together(self, group: Group) -> dict[str, float]:
-        """The metrics of one subnet that all ranks have, with the samples divided among them."""
+        """Returns the metrics of one subnet that all ranks have, dividing the samples among them."""
         self.require_validation()
         total = Counter[str](count=0, loss=0, top1=0, top5=0)
         for (found,) in self._solver.sweep(partial(scores_of, group), self._solver.val_set):
@@ -79,8 +83,8 @@ class SubnetEvaluator:
             raise UserError("dataloader.val: is required to evaluate subnets.")
 
     @cached_property
-    def _validation(self) -> HeldBatches:
-        """It gets the memory that calibration has left."""
+    def _validation(self) -> CachedBatches:
+        """The validation batches, cached in the memory that calibration has left."""
         free = self._calibration.free if self._calibration else self._memory
         return validation_batches(self._solver, self._settings.batch_size, free)
 

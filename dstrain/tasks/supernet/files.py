@@ -1,4 +1,4 @@
-"""What the phases leave for each other. Rank 0 reads and writes, and all ranks get what it read."""
+"""The files that the phases leave for each other. Rank 0 reads and writes them, and broadcasts what it reads."""
 
 import csv
 import io
@@ -51,14 +51,17 @@ def digest_of_facts(facts: Any) -> str:
 
 
 class Journal:
-    """Results that outlast a kill, one file for each round of work. It is named after all that they depend on."""
+    """Stores results as they are found, so that a killed phase can continue.
+
+    The folder is named by a digest of `facts`, which must hold all that the results depend on.
+    """
 
     def __init__(self, phase_folder: Location, facts: dict[str, Any]) -> None:
         self._folder = phase_folder / "journal" / digest_of_facts(facts)
         self.results: dict[str, Any] = ranks.from_first(dict(self._read()) if ranks.rank() == 0 else {})
 
     def add(self, own: dict[str, Any]) -> None:
-        """Join and keep the results that each rank has found."""
+        """Gathers the results that each rank has found, and writes them to one new file."""
         found = {key: value for results in ranks.gather_objects(own) for key, value in results.items()}
         if ranks.rank() == 0:
             (self._folder / f"{digest_of_facts(list(found))}.json").replace(json.dumps(found).encode())

@@ -1,4 +1,4 @@
-"""Several plain subnets that run as a tree: the first layers that they have in common are computed once."""
+"""Runs several subnets as a tree, so that the first layers which they have in common are computed once."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
@@ -24,9 +24,10 @@ class _Node:
 
 
 class Group:
-    """Subnets of one supernet. Layers with equal inputs and weights calibrate alike, so sharing them is exact.
+    """Several subnets of one supernet.
 
-    Where layers are shared, those of the earliest network are used and calibrated.
+    Layers with equal inputs and weights calibrate to equal statistics, so sharing them is exact. Of shared layers,
+    those of the earliest network are used and calibrated.
     """
 
     def __init__(self, networks: Sequence[Network]) -> None:

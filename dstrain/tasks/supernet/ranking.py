@@ -1,4 +1,4 @@
-"""The phase `sample_accuracy`: measuring the sampled subnets, and naming the best within the budget."""
+"""The phase `sample_accuracy`: evaluates the sampled subnets, and names the best within the budget."""
 
 import io
 import logging
@@ -18,7 +18,7 @@ from dstrain.tasks.supernet.settings import Search, with_unit
 
 FOLDER = "sample_accuracy"
 BEST = f"{FOLDER}/best.json"
-# A rank's subnets in one round. More of them share more work, but take more memory, and a kill loses more.
+# The subnets that a rank evaluates at once. More of them share more work, but take more memory, and a kill loses more.
 GROUP = 32
 SHOWN = 10
 
@@ -26,8 +26,8 @@ Row = dict[str, Any]
 log = logging.getLogger(__name__)
 
 
-def sample_accuracy(supernet: Supernet, solver: Services, judge: SubnetEvaluator, search: Search) -> None:
-    data = {"calibration": judge.calibration_facts(), "validation": judge.validation_facts()}
+def sample_accuracy(supernet: Supernet, solver: Services, evaluator: SubnetEvaluator, search: Search) -> None:
+    data = {"calibration": evaluator.calibration_facts(), "validation": evaluator.validation_facts()}
     costs = sample_flops(supernet, solver, as_sampled_before(supernet, solver, search))
     budget = math.inf if search.budget is None else search.budget
     if (least := min(row["flops"] for row in costs.values())) > budget:
@@ -35,7 +35,7 @@ def sample_accuracy(supernet: Supernet, solver: Services, judge: SubnetEvaluator
             f"task.params.search.budget: the cheapest sampled subnet costs {least:,}, more than {budget:,.0f}. "
             "Raise the budget, or lower search.flops_range."
         )
-    folder, state = solver.folder / FOLDER, judge.gather_state()
+    folder, state = solver.folder / FOLDER, evaluator.gather_state()
     facts = data | {"model": model_facts(supernet), "precision": solver.config.solver.precision}
     journal = Journal(folder, facts | {"weights": (weights := digest_of(state))})
     names = {design: row["subnet"] for design, row in costs.items()}
@@ -50,7 +50,7 @@ def sample_accuracy(supernet: Supernet, solver: Services, judge: SubnetEvaluator
             show(len(costs) - len(pending), len(costs))
             at_once = GROUP * solver.dims.data_size
             own, pending = solver.dims.own_share(pending[:at_once]), pending[at_once:]
-            metrics = judge.measure_each(judge.calibrated(own, state))
+            metrics = evaluator.measure_each(evaluator.calibrated(own, state))
             journal.add({names[design]: found for design, found in zip(own, metrics, strict=True)})
             write_table(folder / "subnets.csv", _table(costs, journal))
             log.info(f"Measured {len(costs) - len(pending):,} of {len(costs):,} subnets.")
@@ -58,7 +58,7 @@ def sample_accuracy(supernet: Supernet, solver: Services, judge: SubnetEvaluator
 
 
 def pareto_front(rows: list[Row]) -> list[Row]:
-    """The rows that are more accurate than all that cost no more, the cheapest first."""
+    """Returns the rows that are more accurate than every row of lower or equal cost, the cheapest first."""
     front: list[Row] = []
     for row in sorted(rows, key=lambda row: (row["flops"], -row["top1"])):
         if not front or row["top1"] > front[-1]["top1"]:
@@ -67,7 +67,7 @@ def pareto_front(rows: list[Row]) -> list[Row]:
 
 
 def _in_order_of_layers(supernet: Supernet, designs: list[Design]) -> list[Design]:
-    """Neighbours have the most first layers in common."""
+    """Sorts the subnets so that neighbours have the most first layers in common."""
 
     def layers(design: Design) -> list[str]:
         plan = supernet.blueprint_of(design)

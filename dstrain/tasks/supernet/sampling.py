@@ -1,4 +1,4 @@
-"""The phase `sample_flops`: drawing subnets whose cost lies in a range."""
+"""The phase `sample_flops`: draws subnets whose cost lies in a range."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ from dstrain.tasks.supernet.settings import MOST_SUBNETS, Search
 FOLDER = "sample_flops"
 DEFAULT_COUNT = 500
 ROUND = 1000
-# A space of up to this many combinations is gone through, and a larger one is drawn from.
+# A space of up to this many combinations is enumerated, and a larger one is sampled.
 LISTED = 20_000
 UNIFORM_DRAWS = 5000
 DRAWS_PER_SUBNET = 20
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Candidates:
-    """The order in which subnets are considered, which follows from the space and the seed alone."""
+    """The sequence of subnets to consider. It depends only on the space and the seed."""
 
     def __init__(self, supernet: Supernet, seed: int, count: float) -> None:
         self.space, self.seed = supernet.space, seed
@@ -40,12 +40,13 @@ class Candidates:
         if self.listed:
             return self.space.numbered(shuffled(range(number, number + 1), self.count, self.seed, 0)[0])
         draws = SampleRng("subnet", self.seed, number)
-        # Uniform draws of many knobs all cost about the same. Later ones lean to one end, to reach any range.
+        # Uniform draws all cost about the same, so later ones are biased towards small or large subnets.
         lean = 1.0 if number < UNIFORM_DRAWS else draws.log_uniform(1 / 32, 32)
         return self.space.at(draws.uniform() ** lean for _ in self.space.knobs)
 
 
 def require_reachable(supernet: Supernet, search: Search) -> None:
+    """Raises a UserError if no subnet of the space can meet the search's settings."""
     least, most = (flops_of(supernet, supernet.space.named(name)) for name in ("smallest", "largest"))
     possible = f"The subnets cost {_shown((least, most))} multiply-adds."
     if search.flops_range and (search.flops_range[1] < least or search.flops_range[0] > most):
@@ -64,11 +65,12 @@ def flops_of(supernet: Supernet, design: Design) -> int:
 
 
 def row_of(supernet: Supernet, design: Design) -> dict[str, Any]:
+    """Returns a subnet's row in the tables: its costs and its name."""
     return asdict(supernet.blueprint_of(design).cost()) | {"subnet": name_of(design, supernet.space)}
 
 
 def as_sampled_before(supernet: Supernet, solver: Services, search: Search) -> Search:
-    """What `search` leaves open is as the last table of costs had it."""
+    """Fills the settings that `search` leaves unset with those of the last `sample_flops`."""
     earlier = read_record(file := solver.folder / FOLDER / "search.json") or {}
     try:
         require_reachable(supernet, search := Search.model_validate(earlier | search.model_dump(exclude_none=True)))
@@ -78,7 +80,7 @@ def as_sampled_before(supernet: Supernet, solver: Services, search: Search) -> S
 
 
 def sample_flops(supernet: Supernet, solver: Services, search: Search) -> dict[Design, dict[str, Any]]:
-    """Write the table of costs, and return each subnet's row, the cheapest first."""
+    """Writes the table of costs, and returns each subnet's row, the cheapest first."""
     folder = solver.folder / FOLDER
     designs = _draw(supernet, solver, search)
     rows = dict(sorted(((design, row_of(supernet, design)) for design in designs), key=lambda item: item[1]["flops"]))

@@ -11,7 +11,7 @@ from dstrain.tasks.supernet.settings import Role, Sandwich
 
 
 def subnets_of(step: Step, sandwich: Sandwich, space: Space) -> list[tuple[Role, Design]]:
-    """They follow from the seed and the update's number, so all ranks and a resumed run agree on them."""
+    """Returns the subnets that this update trains. They depend only on the seed and the update's index."""
     count = sandwich.per_update or len(sandwich.subnets)
     roles = [sandwich.subnets[(step.index * count + place) % len(sandwich.subnets)] for place in range(count)]
     random: np.random.Generator = step.random().spawn(1)[0]  # mixup draws from the step's own
@@ -21,7 +21,7 @@ def subnets_of(step: Step, sandwich: Sandwich, space: Space) -> list[tuple[Role,
 
 
 def distance(kind: str, student: Tensor, teacher: Tensor) -> Tensor:
-    """Between two batches of logits, summed over the samples."""
+    """Returns the distillation loss between two batches of logits, summed over the samples."""
     if kind == "l2":
         return F.mse_loss(F.normalize(student), F.normalize(teacher), reduction="sum")
     return F.kl_div(student.log_softmax(dim=1), teacher.log_softmax(dim=1), reduction="sum", log_target=True)

@@ -30,13 +30,14 @@ Role = Literal["largest", "smallest", "middle", "random"]
 
 class Sandwich(Section):
     subnets: Annotated[list[Role], Field(min_length=1)] = Field(["largest", "random", "random", "smallest"])
+    """The subnets that see each batch. Their gradients add up."""
     per_update: Count | None = None
-    """How many of them see each batch, by default all. With fewer, the updates take turns through the list."""
+    """How many of `subnets` each update trains, by default all. With fewer, the updates cycle through the list."""
     distillation: NonNegative = 1.0
     """The weight with which a subnet learns the logits that the largest gave earlier in the same update."""
     distance: Literal["kl", "l2"] = "kl"
     label_weight: NonNegative = 1.0
-    """The weight of the labels for a subnet that is taught so."""
+    """The weight of the labels for a subnet that is distilled."""
 
     @model_validator(mode="after")
     def _learns(self) -> Self:
@@ -53,13 +54,15 @@ class Calibration(Section):
 
 class Search(Section):
     flops_range: Bounds[Flops] | None = None
+    """The lowest and highest cost of a sampled subnet, in multiply-adds."""
     count: Annotated[Count, Field(le=MOST_SUBNETS)] | Literal["all"] | None = None
+    """How many subnets to sample."""
     budget: Flops | None = None
     """The most that the best subnet may cost."""
 
 
 class Export(Section):
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] = "subnet"
-    """The folder, within the run's."""
+    """The name of the export's folder within the run's."""
     finetuned: bool = True
     """Whether to take the weights of `finetune_subnet`, if that has trained the same subnet."""

@@ -15,7 +15,7 @@ from dstrain.models.supernet.naming import find
 from dstrain.tasks.base import Loss, Pass, Step
 from dstrain.tasks.classification import Batch, Classification
 from dstrain.tasks.services import Phase, Prediction
-from dstrain.tasks.supernet.chosen import TUNING, Chosen, recorded
+from dstrain.tasks.supernet.chosen import TUNING, ChosenSubnet, recorded
 from dstrain.tasks.supernet.evaluator import SubnetEvaluator, scores_of
 from dstrain.tasks.supernet.group import Group
 from dstrain.tasks.supernet.ranking import sample_accuracy
@@ -27,12 +27,23 @@ _ENDS = ("largest", "smallest")
 
 
 class BigNas(Classification):
+    """Trains a supernet, and searches it for the best subnet. The arguments not listed are those of `Classification`.
+
+    Args:
+        sandwich: Which subnets each update trains, and how they are distilled.
+        calibration: The training images that give a subnet its BatchNorm statistics.
+        search: Which subnets are sampled, and the budget for the best.
+        subnet: The subnet to evaluate, fine-tune or export: a name, or a mapping in the shape of the space.
+        export: Where and with which weights `sample_subnet` exports.
+        data_memory: Host memory per rank for decoded batches.
+    """
+
     model: Supernet
     static_graph = False
     phases: ClassVar[dict[str, Phase]] = {
         "train_supnet": Phase(),
-        "sample_flops": Phase(lambda task: task.sample_flops(), needs_weights=False),
-        "sample_accuracy": Phase(lambda task: task.sample_accuracy()),
+        "sample_flops": Phase(lambda task: sample_flops(task.model, task.solver, task.search), needs_weights=False),
+        "sample_accuracy": Phase(lambda task: sample_accuracy(task.model, task.solver, task.evaluator, task.search)),
         "evaluate_subnet": Phase(lambda task: task.chosen().evaluate()),
         "finetune_subnet": Phase(lambda task: task.chosen().begin_tuning(), trains=True),
         "sample_subnet": Phase(lambda task: task.chosen().export(task.export)),
@@ -65,21 +76,15 @@ class BigNas(Classification):
         self._evaluated: Group | None = None
 
     @cached_property
-    def judge(self) -> SubnetEvaluator:
+    def evaluator(self) -> SubnetEvaluator:
         return SubnetEvaluator(self.model, self.solver, self.calibration, self.data_memory)
 
-    def sample_flops(self) -> None:
-        sample_flops(self.model, self.solver, self.search)
-
-    def sample_accuracy(self) -> None:
-        sample_accuracy(self.model, self.solver, self.judge, self.search)
-
-    def chosen(self) -> Chosen:
-        return Chosen(self.model, self.solver, self.judge, self.given)
+    def chosen(self) -> ChosenSubnet:
+        return ChosenSubnet(self.model, self.solver, self.evaluator, self.given)
 
     @cached_property
     def _subnet_of_folder(self) -> Design | None:
-        """A fine-tuning run is known by its folder, so it stays one however it is resumed or evaluated."""
+        """The subnet that the output folder fine-tunes, if any. So resuming and evaluating need no `--phase`."""
         return recorded(self.solver.output / TUNING, self.model)
 
     def before_update(self, micro_batches: Sequence[Any], step: Step) -> None:
@@ -104,10 +109,10 @@ class BigNas(Classification):
     def before_evaluation(self) -> None:
         tuned = self._subnet_of_folder
         designs = [tuned] if tuned else [self.model.space.named(name) for name in _ENDS]
-        self._evaluated = self.judge.calibrated(designs, self.judge.gather_state())
+        self._evaluated = self.evaluator.calibrated(designs, self.evaluator.gather_state())
 
     def evaluate(self, batch: Batch) -> dict[str, Tensor | float]:
-        """Of the fine-tuned subnet. Or of the largest and the smallest, with their mean under the plain names."""
+        """Evaluates the fine-tuned subnet, or else the largest and the smallest, with their mean under plain names."""
         assert self._evaluated, "before_evaluation() comes first"
         found = scores_of(self._evaluated, batch)
         sums = {name: sum(one[name] for one in found) / len(found) for name in found[0]}

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from torch import nn
 from dstrain.data.images.masks import Masks, read_mask, strokes
 from dstrain.data.images.synthetic import SyntheticImages
 from dstrain.data.sampler import SampleRng
+from dstrain.distributed.parallel_dims import ParallelDims
 from dstrain.errors import UserError
 from dstrain.models.put.codebook import DualCodebook
 from dstrain.models.put.codec import CodecSizes, PatchCodec
@@ -105,6 +107,7 @@ def test_a_batch_without_holes_has_a_finite_loss():
     batch, step = batch_of(task.training_data(SyntheticImages(size=16))), Step(0, 0, 0)
     assert batch.known.all()
     assert [one.loss(batch, step).total.isfinite() for one in task.passes(step)] == [True, True]
+    task.solver = SimpleNamespace(dims=ParallelDims())
     task.before_update([batch], step)
     assert [one.loss(batch, step).total.isfinite() for one in task.passes(step)] == [True]
     sums = torch.no_grad()(task.evaluate)(batch)

@@ -102,3 +102,18 @@ def test_published_names_are_loaded_under_adapters(tmp_path):
     task = build(base, lora=Lora(target_modules=["q_proj"]))
     fill_module(task.model, task.adapt_weights(open_weights(Location.parse(text.publish(other, tmp_path / "other")))))
     torch.testing.assert_close(task.model(TOKENS).logits, other(TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "params"),
+    [
+        ("xlm", {"vocab_size": 258, "emb_dim": 16, "n_layers": 1, "n_heads": 2, "causal": True}),
+        ("roberta", ENCODER | {"vocab_size": 258, "is_decoder": True}),
+    ],
+)
+def test_an_architecture_that_needs_a_pad_token_asks_for_one(architecture, params):
+    with pytest.raises(UserError, match=rf"{architecture} needs model\.params\.pad_token_id"):
+        build(architecture, params)
+    model = build(architecture, params | {"pad_token_id": 257 if architecture == "xlm" else 1}).model.eval()
+    with torch.no_grad():
+        require_causal(model, torch.device("cpu"))

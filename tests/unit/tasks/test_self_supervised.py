@@ -12,6 +12,7 @@ from support.self_supervised import METHODS, built, info_nce, nt_xent, settings,
 from torch import nn
 
 from dstrain.config.loading import load_config
+from dstrain.distributed.parallel_dims import ParallelDims
 from dstrain.errors import UserError
 from dstrain.models.convnet import ConvNet
 from dstrain.models.replknet import RepLKNet
@@ -25,7 +26,9 @@ from dstrain.tasks.self_supervised.memory import write_rows
 from dstrain.tasks.self_supervised.odc import refill_small_clusters
 from dstrain.tensors import parameters_on_meta
 
-ALONE = SimpleNamespace(device=torch.device("cpu"), sync_bn=False, infer=lambda work: torch.no_grad()(work)())
+ALONE = SimpleNamespace(
+    device=torch.device("cpu"), dims=ParallelDims(), sync_bn=False, infer=lambda work: torch.no_grad()(work)()
+)
 
 
 @pytest.fixture(autouse=True)
@@ -162,7 +165,7 @@ def test_of_two_writes_to_one_row_the_first_counts():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_kmeans_is_lloyds_algorithm(seed, monkeypatch):
-    monkeypatch.setitem(clustering._PIECE_VALUES, "cpu", 100)
+    monkeypatch.setitem(clustering._CHUNK_VALUES, "cpu", 100)
     points = torch.randn(200, 4)
     centroids = points[np.random.default_rng(seed).choice(200, 7, replace=False)]
     for _ in range(6):
@@ -172,7 +175,7 @@ def test_kmeans_is_lloyds_algorithm(seed, monkeypatch):
 
 
 def test_whitening_is_in_place_and_survives_equal_points(monkeypatch):
-    monkeypatch.setitem(clustering._PIECE_VALUES, "cpu", 100)
+    monkeypatch.setitem(clustering._CHUNK_VALUES, "cpu", 100)
     points = torch.randn(90, 8) @ torch.randn(8, 8) + 3
     expected = F.normalize(torch.linalg.svd(points - points.mean(0)).U[:, :3])
     found = clustering.whiten_(points, 3)
