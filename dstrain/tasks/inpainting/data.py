@@ -57,16 +57,16 @@ class MaskedImages(SourceWrapper):
         if masking.short_side and not (self.built_in and masking.short_side >= max(self.size)):
             raise UserError(f"task.params.short_side needs a built-in image source, and at least {max(self.size)}.")
 
-    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> tuple[Any, ...]:
-        masking, image = self.masking, self._image(index, draws)
-        draws = SampleRng("masks", index) if masking.fixed else draws
+    def sample(self, index: int, rng: SampleRng, side: int | None = None) -> tuple[Any, ...]:
+        masking, image = self.masking, self._image(index, rng)
+        rng = SampleRng("masks", index) if masking.fixed else rng
 
         def known() -> np.ndarray:
-            return ~masking.masks.draw(self.files, self.size, self.patch, draws)[None]
+            return ~masking.masks.draw(self.files, self.size, self.patch, rng)[None]
 
-        intact = known() if draws.chance(masking.erase_probability) else np.ones((1, *self.size), bool)
+        intact = known() if rng.chance(masking.erase_probability) else np.ones((1, *self.size), bool)
         patches = self.size[0] * self.size[1] // self.patch**2
-        chances = np.random.default_rng(draws.below(2**63)).random((DRAWS, patches), np.float32)
+        chances = np.random.default_rng(rng.below(2**63)).random((DRAWS, patches), np.float32)
         return image, known(), intact, chances, index
 
     def stack(self, samples: list[Any]) -> tuple[Any, ...]:
@@ -82,18 +82,18 @@ class MaskedImages(SourceWrapper):
         contents = {f"masks' {CONTENTS}": digest_of_files(self.files)} if self.files else {}
         return super().fingerprint() | {"mask files": len(self.files)} | contents
 
-    def _image(self, index: int, draws: SampleRng) -> Any:
+    def _image(self, index: int, rng: SampleRng) -> Any:
         if not self.built_in:
-            image = _own_image(self.base.sample(index, draws))
+            image = _own_image(self.base.sample(index, rng))
             if image.shape[1:] != self.size:
                 raise UserError(f"its size is {list(image.shape[1:])}, but the first sample's is {list(self.size)}")
             return image
         pixels = self.base.pixels(index)
         if short_side := self.masking.short_side:
             height, width = (max(side * min(pixels.shape[:2]) // short_side, 1) for side in self.size)
-            top, left = draws.below(pixels.shape[0] - height + 1), draws.below(pixels.shape[1] - width + 1)
+            top, left = rng.below(pixels.shape[0] - height + 1), rng.below(pixels.shape[1] - width + 1)
             pixels = pixels[top : top + height, left : left + width]
-        return self.base.view(pixels, draws)
+        return self.base.view(pixels, rng)
 
 
 def _own_image(sample: Any) -> Tensor:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class _Selection(Subset):
     """Some samples of a data set. Its batches are not converted, since uint8 images take a quarter of the memory."""
 
-    def sample(self, index: int, draws: SampleRng, side: int | None = None) -> Any:
+    def sample(self, index: int, rng: SampleRng, side: int | None = None) -> Any:
         return super().sample(index, SampleRng("selected", self.indices[index]), side)
 
     def finish(self, batch: Any) -> Any:

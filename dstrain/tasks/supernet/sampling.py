@@ -39,10 +39,10 @@ class Candidates:
     def __getitem__(self, number: int) -> Design:
         if self.listed:
             return self.space.numbered(shuffled(range(number, number + 1), self.count, self.seed, 0)[0])
-        draws = SampleRng("subnet", self.seed, number)
+        rng = SampleRng("subnet", self.seed, number)
         # Uniform draws all cost about the same, so later ones are biased towards small or large subnets.
-        lean = 1.0 if number < UNIFORM_DRAWS else draws.log_uniform(1 / 32, 32)
-        return self.space.at(draws.uniform() ** lean for _ in self.space.knobs)
+        lean = 1.0 if number < UNIFORM_DRAWS else rng.log_uniform(1 / 32, 32)
+        return self.space.at(rng.uniform() ** lean for _ in self.space.knobs)
 
 
 def require_reachable(supernet: Supernet, search: Search) -> None:
