@@ -23,6 +23,7 @@ _KNOWN_FORMS = re.compile(
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(-----END [A-Z ]*PRIVATE KEY-----)?"
     r"|(?<=[Bb]earer )(?=[\w.~+/-]*[\d_-])[\w.~+/-]{6,}=*"
     r"|(?<=Basic )(?=[A-Za-z+/]*[\d=])[A-Za-z\d+/]{12,}=*"
+    r"|(?:(?<=\s-u )|(?<=\s--user ))[^\s:'\"]+:(?!\d+\b)[^\s'\"]+"  # a login as curl takes it
     r"|(?<=hooks\.slack\.com/)[\w/-]+|(?<=/api/webhooks/)[\w/-]+|(?<=api\.telegram\.org/bot)[\w:-]+"
 )
 _QUOTED = r"\"[^\"\n]*\"|'[^'\n]*'"

@@ -180,9 +180,6 @@ def _load(weights: Weights, match: Match, state: State, fitted: dict[str, Tensor
         elif source := match.sources.get(name):
             weights.read_into(source, slot.start, slot.values)
 
-    try:
-        state.load_weights(fill)
-    except DamagedError as error:
-        raise UserError(f"{weights.origin} is damaged: {error}.") from None
+    state.load_weights(fill)
     log.info(match.describe(weights))
     return set(match.sources)

@@ -38,6 +38,7 @@ SECRET_VALUES = [
     f"Read https://h.example/x?access_token={S} first",
     f"https://hooks.slack.com/services/T0/B0/{S}",
     f"Bearer {S}",
+    f"curl -u me:{S} x",
     f"curl -H 'Authorization: Basic {S}' --password {S}",
     f'{{"user": "me", "password": "{S}"}}',
     f"hf_{S}{'a' * 25}",
