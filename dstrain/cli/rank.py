@@ -41,12 +41,10 @@ def starting() -> Iterator[None]:
 def start_job(*, owns_process: bool = True) -> "JobMonitor":
     """Joins the other ranks, starts DeepSpeed and logging, and returns this rank's monitor."""
     from dstrain.distributed.watchdog import JobMonitor
-    from dstrain.engine.heap import keep_freed_memory
     from dstrain.engine.start import start_ranks
     from dstrain.report.console import start_logging
 
     add_cwd_to_path()
-    keep_freed_memory()
     start_ranks()
     start_logging()
     return JobMonitor(owns_process=owns_process)
