@@ -74,7 +74,8 @@ def test_the_json_fills_in_what_the_yaml_leaves_open():
 def test_a_file_may_have_comments_and_trailing_commas(tmp_path):
     (tmp_path / "ds.json").write_text('\ufeff{\r\n// mine\r\n"zero_optimization": {"stage": 2,},\r\n}')
     result = finish_config(config(), [("deepspeed", str(tmp_path / "ds.json"))], "x.yaml")
-    assert resolve_layout(result, CPU, ParallelDims())[1].stage == 2
+    result, layout = resolve_layout(result, CPU, ParallelDims())
+    assert layout.stage == 2
     assert result.deepspeed == {"zero_optimization": {"stage": 2}}
 
 

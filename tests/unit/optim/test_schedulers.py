@@ -24,11 +24,11 @@ def torch_rates(make, steps, scores=None):
 @pytest.mark.parametrize(
     ("schedule", "reference"),
     [
-        (schedulers.Constant(HORIZON), lambda o: lr_scheduler.ConstantLR(o, 1)),
+        (schedulers.LRScheduler(HORIZON), lambda o: lr_scheduler.ConstantLR(o, 1)),
         (schedulers.Cosine(HORIZON, min_lr=0.1), lambda o: lr_scheduler.CosineAnnealingLR(o, 20, 0.1)),
         (schedulers.Linear(HORIZON, min_lr=0.1), lambda o: lr_scheduler.LinearLR(o, 1, 0.2, 20)),
         (
-            schedulers.Step(HORIZON, milestone_epochs=[1, 3], gamma=0.3),
+            schedulers.MultiStep(HORIZON, milestone_epochs=[1, 3], gamma=0.3),
             lambda o: lr_scheduler.MultiStepLR(o, [4, 12], 0.3),
         ),
     ],
