@@ -21,17 +21,16 @@ from harness import deepspeed_command, machine, run
 from torch import nn
 
 SAVES = 3
-WIDTH = 4096
 
 
 class Wide(nn.Sequential):
-    def __init__(self, layers: int) -> None:
-        super().__init__(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
+    def __init__(self, layers: int, width: int) -> None:
+        super().__init__(*(nn.Linear(width, width) for _ in range(layers)))
 
 
 class Vectors(torch.utils.data.TensorDataset):
-    def __init__(self) -> None:
-        super().__init__(torch.randn(64, WIDTH), torch.zeros(64, dtype=torch.long))
+    def __init__(self, width: int) -> None:
+        super().__init__(torch.randn(64, width), torch.zeros(64, dtype=torch.long))
 
 
 def timed(name: str, work: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,30 +50,35 @@ def timed(name: str, work: Callable[..., Any]) -> Callable[..., Any]:
 
 def dstrain_side(arguments: list[str]) -> None:
     """The real command, with a clock around the two calls."""
+    from dstrain.checkpoint.saver import Saver
     from dstrain.cli.train import main
-    from dstrain.solver import keeper, training
+    from dstrain.solver import run as solver
+    from dstrain.solver.callbacks.checkpointing import Checkpointing
 
-    save = timed("save", keeper.Keeper.save)
+    savers, queue_save, save = [], Saver.save, timed("save", Checkpointing.save)
 
-    def save_and_finish(self: keeper.Keeper, progress: Any) -> None:
-        if progress.step and not self.holds(progress):
-            save(self, progress)
+    def note_saver(self: Saver, *args: Any, **kwargs: Any) -> None:
+        savers.append(self)
+        queue_save(self, *args, **kwargs)
+
+    def save_and_finish(self: Checkpointing, trainer: Any) -> None:
+        if trainer.saved_position != trainer.state.position:
+            save(self, trainer)
             # Real saves lie minutes apart, so the next one does not find this one still being written.
-            timed("background", self.saver.finish)()
+            timed("background", savers.pop().finish)()
 
-    keeper.Keeper.save = save_and_finish  # type: ignore[method-assign]
-    training.resume = timed("load", training.resume)
+    Saver.save, Checkpointing.save, solver.resume = note_saver, save_and_finish, timed("load", solver.resume)
     main(arguments)
 
 
-def deepspeed_side(folder: str, stage: int, layers: int, loading: bool) -> None:
+def deepspeed_side(folder: str, stage: int, layers: int, width: int, loading: bool) -> None:
     import deepspeed
 
     from dstrain.distributed.watchdog import exit_now
     from dstrain.engine.start import start_ranks
 
     start_ranks()
-    model = Wide(layers)
+    model = Wide(layers, width)
     settings = {"train_batch_size": 4, "zero_optimization": {"stage": stage, "reduce_bucket_size": 50_000_000}}
     engine = deepspeed.initialize(
         model=model, optimizer=torch.optim.AdamW(model.parameters(), fused=True), config=settings
@@ -82,20 +86,20 @@ def deepspeed_side(folder: str, stage: int, layers: int, loading: bool) -> None:
     if loading:
         assert timed("load", engine.load_checkpoint)(folder)[0]
     for _ in range(0 if loading else SAVES):
-        engine.backward(engine(torch.randn(2, WIDTH, device=engine.device)).square().mean())
+        engine.backward(engine(torch.randn(2, width, device=engine.device)).square().mean())
         engine.step()
         timed("save", engine.save_checkpoint)(folder)
     exit_now(0)
 
 
-def launches(side: str, folder: Path, stage: int, layers: int) -> list[list[str]]:
+def launches(side: str, folder: Path, stage: int, layers: int, width: int) -> list[list[str]]:
     """One that saves, and one that starts afresh and loads."""
     if side == "deepspeed":
-        tails = [[folder / "run", stage, layers, mode] for mode in ("save", "load")]
+        tails = [[folder / "run", stage, layers, width, mode] for mode in ("save", "load")]
     else:
         config = {
-            "model": {"target": "__main__.Wide", "params": {"layers": layers}},
-            "dataloader": {"train": {"target": "__main__.Vectors"}, "global_batch_size": 4},
+            "model": {"target": "__main__.Wide", "params": {"layers": layers, "width": width}},
+            "dataloader": {"train": {"target": "__main__.Vectors", "params": {"width": width}}, "global_batch_size": 4},
             "solver": {"max_iterations": SAVES, "save_iterations": 1, "precision": "fp32"},
             "deepspeed": f"zero{stage}",
         }
@@ -107,14 +111,15 @@ def launches(side: str, folder: Path, stage: int, layers: int) -> list[list[str]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stage", type=int, default=2)
-    parser.add_argument("--layers", type=int, default=18, help="of 17M parameters each")
+    parser.add_argument("--layers", type=int, default=18)
+    parser.add_argument("--width", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--folder", help="where to write about 15 GB (default: the temporary folder)")
     options = parser.parse_args()
     seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         for side in ["dstrain", "deepspeed"] * options.rounds:
-            for command in launches(side, Path(scratch), options.stage, options.layers):
+            for command in launches(side, Path(scratch), options.stage, options.layers, options.width):
                 for line in run(command).splitlines():
                     if line.startswith("TIMED"):
                         name, value = json.loads(line.removeprefix("TIMED"))
@@ -136,4 +141,4 @@ if __name__ == "__main__":
     elif sys.argv[2] == "dstrain":
         dstrain_side(sys.argv[3:])
     else:
-        deepspeed_side(sys.argv[3], int(sys.argv[4]), int(sys.argv[5]), sys.argv[6] == "load")
+        deepspeed_side(sys.argv[3], *map(int, sys.argv[4:7]), sys.argv[7] == "load")

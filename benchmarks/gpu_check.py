@@ -51,7 +51,7 @@ FURTHER = {
 # Each script's arguments, and those for a tiny run.
 OTHERS = {
     "depthwise": ("--precision bf16 --batch 64", "8,14x14,13x13 --batch 2 --repeats 1"),
-    "activations": ("", "--help"),
+    "activations": ("", "--models tiny --rounds 1 --eager"),
     "registration": ("", "--batch 2 --repeats 1 --peers straightforward"),
     "inpainting": ("", "--size 64 --depth 1 --rounds 1 --repeats 1"),
     "self_supervised": ("", "clustering --features 2000 --iterations 1 --rounds 1"),
@@ -163,7 +163,9 @@ class Check:
 
 
 def _pairs(contenders: dict[str, list[str]]) -> list[tuple[str, str]]:
-    return [(case, name) for case, names in contenders.items() for name in names]
+    """Liger's kernels need a GPU, so a tiny run on a CPU leaves it out."""
+    absent = () if torch.cuda.is_available() else ("liger",)
+    return [(case, name) for case, names in contenders.items() for name in names if name not in absent]
 
 
 def _train_command(*arguments: object) -> list[str]:

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 
 import timm
 import torch
@@ -20,6 +21,7 @@ from safetensors.torch import save_file
 from dstrain.data.images.synthetic import SyntheticImages
 from dstrain.data.sampler import SampleRng
 from dstrain.data.transfer import map_tensors
+from dstrain.distributed.parallel_dims import ParallelDims
 from dstrain.engine.heap import keep_freed_memory
 from dstrain.models.put.codec import PatchCodec
 from dstrain.models.put.sampling import Sampling, complete
@@ -44,7 +46,7 @@ def autocast(args: argparse.Namespace) -> torch.autocast:
 def batch_for(task: Task, args: argparse.Namespace) -> Batch:
     source = task.validation_data(SyntheticImages(size=args.size))
     batch = source.finish(source.stack([source.sample(index, SampleRng()) for index in range(args.batch)]))
-    task.to(args.device)
+    task.to(args.device).solver = SimpleNamespace(dims=ParallelDims())
     return map_tensors(lambda tensor: tensor.to(args.device), batch)
 
 

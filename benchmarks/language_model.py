@@ -39,7 +39,7 @@ def write_records(file: Path, case: str, options: argparse.Namespace) -> float:
     """Records of log-normal length, as instruction data has. Returns their mean number of useful tokens."""
     from transformers import AutoTokenizer
 
-    tokenizer, draw = AutoTokenizer.from_pretrained(MODELS[case]), random.Random(0)
+    tokenizer, draw = AutoTokenizer.from_pretrained(options.model or MODELS[case]), random.Random(0)
     words = re.findall(r"[A-Za-z]+[,.]?", " ".join(topics.values()))
     lengths = []
     with file.with_suffix(".jsonl").open("w") as records, file.with_suffix(".ids").open("w") as encoded:
@@ -120,12 +120,12 @@ def run_dstrain(config: dict[str, Any]) -> tuple[float, int, list[dict[str, Any]
 
 
 def compare(case: str, options: argparse.Namespace, folder: Path) -> None:
-    mean = write_records(file := folder / case, case, options)
+    model, mean = options.model or MODELS[case], write_records(file := folder / case, case, options)
     rows = max(round(mean * options.batch / options.length), 1)
     source = {"files": f"{file}.jsonl", "length": options.length, "cache_dir": str(folder)}
     config = {
         "task": "lm",
-        "model": f"hf:{MODELS[case]}",
+        "model": f"hf:{model}",
         "dataloader": {"train": {"target": "text", "params": source}, "global_batch_size": rows},
         "solver": {
             "max_iterations": WARMUP + options.updates,
@@ -138,10 +138,10 @@ def compare(case: str, options: argparse.Namespace, folder: Path) -> None:
     for _ in range(options.rounds):
         results["dstrain"].append(run_dstrain(config)[:2])
         for peer in options.against:
-            job = json.dumps([peer, MODELS[case], f"{file}.ids", options.batch, options.updates])
+            job = json.dumps([peer, model, f"{file}.ids", options.batch, options.updates])
             output = run([sys.executable, __file__, "--as_trainer", job])
             results[peer].append(json.loads(output.rpartition("\nRESULT")[2].splitlines()[0]))
-    print(f"\n{MODELS[case]}, {config['solver']['precision']}, {case} records of {mean:.0f} tokens on average")
+    print(f"\n{model}, {config['solver']['precision']}, {case} records of {mean:.0f} tokens on average")
     print(f"An update is {options.batch} records ({mean * options.batch:.0f} tokens), or {rows} × {options.length}")
     medians = {name: [statistics.median(each) for each in zip(*found, strict=True)] for name, found in results.items()}
     for name, (rate, peak) in medians.items():
@@ -170,6 +170,7 @@ def train_offloaded(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=[*MODELS, "offload"], default=["text"])
+    parser.add_argument("--model", help="a name on the hub or a folder, in place of the case's model")
     parser.add_argument("--against", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3 if ON_GPU else 1)
     parser.add_argument("--updates", type=int, default=25 if ON_GPU else 5, help="that are timed")

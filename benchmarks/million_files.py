@@ -73,7 +73,7 @@ def start(folder: Path, source: str, workers: int) -> tuple[int, float, float, f
     return len(dataset), finished[0] - began, total / 2**20, own / 2**20
 
 
-def time_commands(folder: Path, scratch: Path) -> None:
+def time_commands(folder: Path, scratch: Path, rounds: int) -> None:
     sources = {
         "folders": {"target": "image_folder", "params": {"root": str(folder / "images")}},
         "list": {"target": "image_list", "params": {"file": str(folder / "list.txt")}},
@@ -84,8 +84,10 @@ def time_commands(folder: Path, scratch: Path) -> None:
         config = {"model": "timm:resnet18", "dataloader": {"train": source, "global_batch_size": 8}}
         configs[name].write_text(yaml.safe_dump(config))
     for name, config in configs.items():
-        seconds = statistics.median(seconds_to_first_update("--config_file", config) for _ in range(3))
-        print(f"{name}: {seconds:.1f} s from the deepspeed command to the first update (median of 3)", flush=True)
+        seconds = statistics.median(seconds_to_first_update("--config_file", config) for _ in range(rounds))
+        print(
+            f"{name}: {seconds:.1f} s from the deepspeed command to the first update (median of {rounds})", flush=True
+        )
 
 
 def main() -> None:
@@ -93,6 +95,7 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=1_000_000)
     parser.add_argument("--folder", type=Path, help="make the files here, or use those of an earlier run")
     parser.add_argument("--workers", type=int, nargs="+", default=[0, 2, 8])
+    parser.add_argument("--rounds", type=int, default=3, help="of the whole command")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
@@ -105,7 +108,7 @@ def main() -> None:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     count, seconds, total, own = process.submit(start, folder, source, workers).result()
                 print(f"{source:9}{label:7}{workers:8}{count:10}{seconds:9.2f}{total:7.0f}{own:12.0f}", flush=True)
-        time_commands(folder, Path(scratch))
+        time_commands(folder, Path(scratch), args.rounds)
 
 
 if __name__ == "__main__":

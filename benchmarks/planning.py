@@ -36,6 +36,7 @@ MODELS = {
     "vit_small": images("timm:vit_small_patch16_224", 8),
     "replknet31b": images("replknet31b", 2),
     "gpt": text(2, 256, "gpt2", n_layer=6, vocab_size=8192),
+    "tiny": images("timm:test_resnet", 2),
 }
 
 
@@ -101,7 +102,7 @@ def main() -> None:
     checks = {check.__name__: check for check in (prediction, limit, sharding, billion)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=checks)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS)[:-1])
     parser.add_argument("--stages", nargs="+", type=int, default=[0, 1, 2, 3])
     parser.add_argument("--ranks", type=int, default=2)
     options = parser.parse_args()

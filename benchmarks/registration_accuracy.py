@@ -11,6 +11,7 @@ import torch
 from harness import ROOT, deepspeed_command, run
 from torch import Tensor
 
+from dstrain.config.loading import load_config
 from dstrain.data.clouds.sources import ShapeFolder
 from dstrain.data.sampler import SampleRng
 from dstrain.geometry import IDENTITY
@@ -19,14 +20,13 @@ from dstrain.tasks.registration.icp import icp
 from dstrain.tasks.registration.metrics import error_sums
 
 RECIPE = ROOT / "model_configs/registration/omnet_small.yaml"
-PAIRS = 256
 COLUMNS = ("Err_R", "Err_t", "R_MAE", "t_MAE")
 
 
-def new_pairs(params: dict, shapes: list[str], **changes: object) -> list[Tensor]:
+def new_pairs(params: dict, shapes: list[str], count: int, **changes: object) -> list[Tensor]:
     pairs = ShapeFolder(**params | changes, match=shapes)
     pairs.prepare(local_ranks=1)
-    return pairs.stack([pairs.sample(index, SampleRng("table", index)) for index in range(PAIRS)])
+    return pairs.stack([pairs.sample(index, SampleRng("table", index)) for index in range(count)])
 
 
 def icp_poses(sources: Tensor, references: Tensor, starts: Tensor | None = None) -> Tensor:
@@ -41,6 +41,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("meshes", type=Path)
     parser.add_argument("--run", type=Path, default=Path("OUTPUT/omnet_small"), help="it is resumed if it exists")
+    parser.add_argument("--recipe", type=Path, default=RECIPE)
+    parser.add_argument("--pairs", type=int, default=256, help="for each row of the table")
     args = parser.parse_args()
     names = [Path(name).relative_to(args.meshes).as_posix() for name in ShapeFolder(root=args.meshes).names]
     held_out = names[2::5]
@@ -48,15 +50,15 @@ def main() -> None:
     settings = {"root": args.meshes, "exclude": held_out}
     overrides = [f"dataloader.{split}.params.{k}={v}" for split in ("train", "val") for k, v in settings.items()]
     place = ["--output", args.run.parent, "--name", args.run.name, "--auto_resume"]
-    run(deepspeed_command(1, "--config_file", RECIPE, *place, *overrides))
+    run(deepspeed_command(1, "--config_file", args.recipe, *place, *overrides))
 
-    config, task, _ = open_run(str(args.run), str(args.run / "best.safetensors"))
-    params = config.dataloader.val.params | {"exclude": None}
+    _, task, _ = open_run(str(args.run), str(args.run / "best.safetensors"))
+    params = load_config(args.run / "configs/config.yaml").dataloader.val.params | {"exclude": None}
     print(f"Held out: {', '.join(held_out)}\n\n| Shapes | Method | {' | '.join(COLUMNS)} | Median Err_R |")
     print("|---" * (3 + len(COLUMNS)) + "|")
     for group, shapes in groups.items():
-        source, reference, truth = new_pairs(params, shapes)
-        dense = new_pairs(params, shapes, points=None)[:2]  # the same motions and crops
+        source, reference, truth = new_pairs(params, shapes, args.pairs)
+        dense = new_pairs(params, shapes, args.pairs, points=None)[:2]  # the same motions and crops
         with torch.no_grad():
             found = task.model(source, reference)[-1].pose
         methods = {

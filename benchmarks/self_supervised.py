@@ -32,7 +32,7 @@ Work = Callable[[], Any]
 
 PARTS = ("loading", "npid", "clustering")
 BATCH = 32
-BANK_ROWS, NEGATIVES, TEMPERATURE = 1_281_167, 65_536, 0.07
+TEMPERATURE = 0.07
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 
@@ -90,7 +90,7 @@ def dstrain_views(root: Path, cache: bool) -> Work:
     return lambda: [next(updates).micro_batches[0].images.shape for _ in range(2)]
 
 
-def npid_step(product: str | None) -> Work:
+def npid_step(bank_rows: int, negatives: int, product: str | None) -> Work:
     import torch
     import torch.nn.functional as F
 
@@ -98,8 +98,8 @@ def npid_step(product: str | None) -> Work:
     from dstrain.tasks.self_supervised.memory import random_rows
 
     torch.manual_seed(0)
-    bank, queries = random_rows(BANK_ROWS, 128), random_rows(BATCH, 128).requires_grad_()
-    indices = torch.randint(BANK_ROWS, (BATCH, 1 + NEGATIVES))
+    bank, queries = random_rows(bank_rows, 128), random_rows(BATCH, 128).requires_grad_()
+    indices = torch.randint(bank_rows, (BATCH, 1 + negatives))
     products = {
         "bmm": lambda rows: (rows @ queries[:, :, None])[:, :, 0],
         "transposed": lambda rows: (queries[:, None] @ rows.mT)[:, 0],
@@ -168,6 +168,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", default=PARTS, help=", ".join(PARTS))
     parser.add_argument("--root", type=Path, help="a folder of JPEGs (default: made-up ones)")
+    parser.add_argument("--bank_rows", type=int, default=1_281_167)
+    parser.add_argument("--negatives", type=int, default=65_536)
     parser.add_argument("--features", type=int, default=100_000)
     parser.add_argument("--iterations", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=5)
@@ -188,9 +190,10 @@ def main() -> None:
         for name, (seconds, _) in found.items():
             print(f"loading  {name:22}{2 * BATCH / seconds:7.0f} pairs/s/core{found['Pillow'][0] / seconds:7.2f}×")
     if "npid" in args.parts:
-        contenders = {f"gather, {way}": partial(npid_step, way) for way in ("bmm", "transposed", "one by one")}
+        step = partial(npid_step, args.bank_rows, args.negatives)
+        contenders = {f"gather, {way}": partial(step, way) for way in ("bmm", "transposed", "one by one")}
         # The peers get dstrain's allocator setting too, which spares them faulting 1 GiB in at every step.
-        found = compare(contenders | {"dstrain": partial(npid_step, None)}, args.rounds, args.clock, keep_memory=True)
+        found = compare(contenders | {"dstrain": partial(step, None)}, args.rounds, args.clock, keep_memory=True)
         best = min(found[name][0] for name in contenders)
         for name, (seconds, memory) in found.items():
             print(f"npid     {name:22}{seconds:7.3f} s{memory:7.0f} MiB{best / seconds:7.2f}×")

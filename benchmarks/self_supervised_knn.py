@@ -30,10 +30,10 @@ METHODS = ("moco_v1", "moco_v2", "simclr", "npid", "deepcluster", "odc")
 
 
 @torch.no_grad()
-def baselines(method: str, seed: int) -> dict[str, float]:
-    data = build_task_and_data(load_config(CONFIGS / f"{method}.yaml", [("seed", seed)]), pretrained=False)
+def baselines(recipe: Path, seed: int) -> dict[str, float]:
+    data = build_task_and_data(load_config(recipe, [("seed", seed)]), pretrained=False)
     task, sets = data.task, data.given_sets
-    options: Any = {"rank": 0, "world_size": 1, "batch_size": 250, "device": torch.device("cpu"), "num_workers": 0}
+    options: Any = {"batch_size": 250, "device": torch.device("cpu"), "num_workers": 0}
     train, val = ([item.batch for item in EvalLoader(Views.plain(sets[key]), **options)] for key in ("train", "val"))
 
     def accuracy(encode: Any) -> float:
@@ -46,11 +46,11 @@ def baselines(method: str, seed: int) -> dict[str, float]:
     return found | {"untrained, with statistics": accuracy(task.eval().features)}
 
 
-def trained(method: str, seed: int) -> tuple[float, float, float]:
+def trained(recipe: Path, seed: int) -> tuple[float, float, float]:
     """The last accuracy, and the seconds of the whole process by the clock and on the CPU."""
     began, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     with tempfile.TemporaryDirectory() as scratch:
-        run(deepspeed_command(1, "--config_file", CONFIGS / f"{method}.yaml", "--output", scratch, "--seed", seed))
+        run(deepspeed_command(1, "--config_file", recipe, "--output", scratch, "--seed", seed))
         summary = json.loads(next(Path(scratch).glob("*/summary.json")).read_text())
     used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
     return summary["metrics"]["knn_top1"], time.perf_counter() - began, used
@@ -60,16 +60,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("methods", nargs="*", metavar="METHOD", default=METHODS, help=", ".join(METHODS))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--configs", type=Path, default=CONFIGS, help="a folder with METHOD.yaml for each method")
     args = parser.parse_args()
     if unknown := set(args.methods) - set(METHODS):
         parser.error(f"there is no method {min(unknown)}")
+    recipes = {method: args.configs / f"{method}.yaml" for method in args.methods}
     print(machine())
-    found = baselines(args.methods[0], args.seed)  # the configs share their backbone and their data
+    found = baselines(recipes[args.methods[0]], args.seed)  # the configs share their backbone and their data
     for name, accuracy in found.items():
         print(f"{name:28}{accuracy:7.1%}", flush=True)
     best = max(accuracy for name, accuracy in found.items() if name.startswith("untrained"))
-    for method in args.methods:
-        accuracy, clock, used = trained(method, args.seed)
+    for method, recipe in recipes.items():
+        accuracy, clock, used = trained(recipe, args.seed)
         gain = 100 * (accuracy - best)
         print(f"{method:28}{accuracy:7.1%}{gain:+7.1f} points{clock:6.0f} s,{used:5.0f} CPU s", flush=True)
 

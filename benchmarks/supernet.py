@@ -6,12 +6,12 @@ It has dstrain's loader and the same plain networks, so the two differ only in t
 
 import argparse
 import csv
-import json
 import statistics
 import tempfile
 import time
 from collections import Counter
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,16 +19,13 @@ import torch
 from harness import ROOT, machine
 from torch.optim.swa_utils import update_bn
 
+import dstrain
 from dstrain.checkpoint.location import Location
-from dstrain.cli.rank import start_job
-from dstrain.cli.request import read_config, read_flags
-from dstrain.cli.train import execute
 from dstrain.config.loading import load_config
 from dstrain.config.yaml_text import parse_yaml
 from dstrain.data.loader import BatchLayout, EvalLoader, TrainLoader
 from dstrain.models.supernet.naming import find
 from dstrain.models.supernet.networks import regnet_supernet
-from dstrain.report.console import start_logging
 from dstrain.tasks import Phase
 from dstrain.tasks.classification import scores
 from dstrain.tasks.supernet.task import BigNas
@@ -62,7 +59,9 @@ def one_by_one(task: Any, names: list[str]) -> list[float]:
 
 
 def sample_accuracy(task: Any) -> list[dict[str, str]]:
-    vars(task).pop("evaluator", None)  # it holds the batches of the round before
+    for name, member in vars(BigNas).items():
+        if isinstance(member, cached_property):  # the task would keep the batches of the round before
+            vars(task).pop(name, None)
     with tempfile.TemporaryDirectory() as scratch:
         task.solver.folder = Location.parse(scratch)
         task.phases["sample_accuracy"].work(task)
@@ -91,20 +90,12 @@ class Race(BigNas):
 def main() -> None:
     print(machine())
     count_costs()
-    overrides = [
-        "task.target=__main__.Race",
-        f"task.params.search={{count: {args.subnets}}}",
-        f"task.params.calibration.samples={args.calibration}",
-    ]
+    overrides = {"task.params.search": {"count": args.subnets}, "task.params.calibration.samples": args.calibration}
     for split in ("train", "val") if args.photos else ():
-        source = {"target": "image_folder", "params": {"root": str(args.photos / split), "cache": False}}
-        overrides.append(f"dataloader.{split}={json.dumps(source)}")
-    job = start_job()
-    start_logging(quiet=True)
+        params = {"root": str(args.photos / split), "cache": False}
+        overrides[f"dataloader.{split}"] = {"target": "image_folder", "params": params}
     with tempfile.TemporaryDirectory() as scratch:
-        flags, changes = read_flags(["--config_file", args.config, "--output", scratch, "--phase", "race", *overrides])
-        execute(flags, read_config(flags, changes), job)
-    job.exit(0)
+        dstrain.train(args.config, overrides, task=Race, phase="race", output=scratch)
 
 
 if __name__ == "__main__":

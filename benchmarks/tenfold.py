@@ -151,8 +151,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="by default all. Those that they build on run too")
     parser.add_argument("--output", type=Path, help="a new folder to keep the inputs and runs in")
+    parser.add_argument("--usual_only", action="store_true", help="leave out the tenfold size")
     options = parser.parse_args()
-    usual, tenfold = ({case.name: case for case in cases(scale)} for scale in (1, 10))
+    scales = {"usual": 1} | ({} if options.usual_only else {"tenfold": 10})
+    tables = [{case.name: case for case in cases(scale)} for scale in scales.values()]
+    usual = tables[0]
     wanted = set(options.cases or usual)
     if unknown := wanted - usual.keys():
         parser.error(f"there is no case {unknown.pop()}. Known: {', '.join(usual)}")
@@ -160,11 +163,11 @@ def main() -> None:
         wanted |= {case.needs} if case.name in wanted and case.needs else set()
     print(machine())
     with tempfile.TemporaryDirectory() as scratch:
-        folders = [Path(options.output or scratch, name).absolute() for name in ("usual", "tenfold")]
-        for folder, scale in zip(folders, (1, 10), strict=True):
+        folders = [Path(options.output or scratch, name).absolute() for name in scales]
+        for folder, scale in zip(folders, scales.values(), strict=True):
             write_inputs(folder, scale)
         for name in filter(wanted.__contains__, usual):
-            figures = [measure(table[name], folder) for table, folder in zip((usual, tenfold), folders, strict=True)]
+            figures = [measure(table[name], folder) for table, folder in zip(tables, folders, strict=True)]
             print(f"| {name} | {usual[name].size} | {' | '.join(figures)} |", flush=True)
 
 

@@ -32,6 +32,7 @@ CASES = {
     "overhead": Case(
         "timm:resnet10t", 8, 10, 60, ("timm+tuned", "lightning", "lightning+tuned", "deepspeed+tuned"), 32
     ),
+    "tiny": Case("timm:test_resnet", 2, 1, 2, ("timm", "lightning+tuned", "deepspeed+tuned"), 32),
 }
 
 
@@ -52,7 +53,7 @@ def config_of(case: Case) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:-1])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--against", nargs="+", help="instead of each case's peers, such as timm+tuned dstrain+compiled"

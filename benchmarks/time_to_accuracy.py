@@ -18,8 +18,8 @@ RECIPE = ROOT / "model_configs/classification/resnet18_finetune.yaml"
 CONTENDERS = {"recipe": "dstrain", "recipe-direct": "dstrain+direct", "fixed-size": "dstrain", "peer": "timm+tuned"}
 
 
-def config_of(contender: str, data: Path, seed: int, epochs: int) -> dict[str, Any]:
-    config = parse_yaml(RECIPE.read_text(), str(RECIPE)) | {"seed": seed}
+def config_of(recipe: Path, contender: str, data: Path, seed: int, epochs: int) -> dict[str, Any]:
+    config = parse_yaml(recipe.read_text(), str(recipe)) | {"seed": seed}
     for split in ("train", "val"):
         config["dataloader"][split]["params"]["root"] = str(data / split)
     if not contender.startswith("recipe"):
@@ -45,6 +45,7 @@ def write_fashion_mnist(root: Path, counts: dict[str, int]) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a folder with train/ and val/, or fashion_mnist for 768 and 500 of its images")
+    parser.add_argument("--recipe", type=Path, default=RECIPE, help="a file with the same keys as the default")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--epochs", type=int, default=2, help="of the contenders at the full size")
@@ -56,7 +57,8 @@ def main() -> None:
         data = write_fashion_mnist(Path(scratch), {"train": 768, "val": 500}) if fashion else Path(options.data)
         for seed in options.seeds:
             for contender, found in results.items():
-                found.append(train(CONTENDERS[contender], config_of(contender, data, seed, options.epochs)))
+                config = config_of(options.recipe, contender, data, seed, options.epochs)
+                found.append(train(CONTENDERS[contender], config))
                 print(
                     f"seed {seed}  {contender:13} {found[-1].process_seconds:6.1f} s  top-1 {found[-1].top1:.1%}",
                     flush=True,
