@@ -18,11 +18,11 @@ import transformers
 from harness import machine
 from torch import Tensor, nn
 
-from dstrain.engine.heap import keep_freed_memory
 from dstrain.engine.layout import Layout
 from dstrain.engine.precision import Precision, best_precision
 from dstrain.engine.prepare import Preparation, prepare_model
 from dstrain.engine.user_json import UserJson
+from dstrain.heap import keep_freed_memory
 from dstrain.models.replknet import replknet31b
 from dstrain.solver.planning.workload import measure
 from dstrain.tasks import Loss, Step, Task

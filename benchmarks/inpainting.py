@@ -22,7 +22,7 @@ from dstrain.data.images.synthetic import SyntheticImages
 from dstrain.data.sampler import SampleRng
 from dstrain.data.transfer import map_tensors
 from dstrain.distributed.parallel_dims import ParallelDims
-from dstrain.engine.heap import keep_freed_memory
+from dstrain.heap import keep_freed_memory
 from dstrain.models.put.codec import PatchCodec
 from dstrain.models.put.sampling import Sampling, complete
 from dstrain.models.put.transformer import UqTransformer

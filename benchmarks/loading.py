@@ -65,7 +65,7 @@ def dstrain_batches(root: Path, scratch: Path, case: str, tuned: bool) -> Iterat
     from dstrain.data.images.pack import pack
     from dstrain.data.images.packed import Packed
     from dstrain.data.loader import BatchLayout, TrainLoader
-    from dstrain.engine.heap import keep_freed_memory
+    from dstrain.heap import keep_freed_memory
 
     keep_freed_memory()  # as in every training run
     augment = Augment(crop_scale=(0.08, 1), flip=0.5, rand_augment=RandAugment() if case == "rand_augment" else None)

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from dstrain.data.clouds.sources import SyntheticShapes
 from dstrain.data.sampler import SampleRng
-from dstrain.engine.heap import keep_freed_memory
 from dstrain.engine.precision import DTYPES, Precision
+from dstrain.heap import keep_freed_memory
 from dstrain.models.omnet import OmNet
 from dstrain.tasks import Step
 from dstrain.tasks.registration.task import Registration

@@ -129,7 +129,7 @@ def cluster(count: int, iterations: int) -> Work:
 
 def serve(make: Callable[[], Work], clock: str, keep_memory: bool, connection: Connection) -> None:
     if keep_memory:
-        from dstrain.engine.heap import keep_freed_memory
+        from dstrain.heap import keep_freed_memory
 
         keep_freed_memory()
     work = make()

@@ -15,8 +15,8 @@ from dstrain.config import given
 from dstrain.distributed import ranks
 from dstrain.distributed.failure import SAVE_GRACE_SECONDS, Failure, report_error
 from dstrain.distributed.watchdog import JobMonitor
-from dstrain.engine.heap import keep_freed_memory
 from dstrain.errors import StopRequestedError
+from dstrain.heap import keep_freed_memory
 from dstrain.report.console import LOGGER
 
 _OWN_THREADS = ("checkpoint", "dstrain-")

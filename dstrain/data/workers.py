@@ -26,6 +26,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import torch
 
 from dstrain.errors import STOP_SIGNALS, RunError, UserError
+from dstrain.heap import keep_freed_memory
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -57,7 +58,7 @@ class WorkerPool(Generic[Item, Result]):
         workers: list[_Worker] = []
         self.close = weakref.finalize(self, _stop, os.getpid(), workers, self._threads)
         for _ in range(count):
-            workers.append(_fork(function))
+            workers.append(_fork(function, feeds_gpu=self._pin_for is not None))
             self._idle.put(workers[-1])
 
     def map(self, items: Iterable[Item], spare: int = 2) -> Iterator[tuple[Result, Result | None]]:
@@ -120,7 +121,7 @@ def _stop(owner: int, workers: list[_Worker], threads: ThreadPoolExecutor) -> No
         worker.channel.close()
 
 
-def _fork(function: Callable[[Any], Any]) -> _Worker:
+def _fork(function: Callable[[Any], Any], feeds_gpu: bool) -> _Worker:
     ours, theirs = socket.socketpair()
     for end in (ours, theirs):
         end.settimeout(None)  # whatever socket.setdefaulttimeout says
@@ -131,6 +132,8 @@ def _fork(function: Callable[[Any], Any]) -> _Worker:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         if (pid := os.fork()) == 0:
+            if feeds_gpu:  # the worker of a CPU run inherits this setting
+                keep_freed_memory()
             _serve(function, theirs, parent)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

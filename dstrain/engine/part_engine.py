@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from dstrain.data.loader import BatchLayout
-from dstrain.engine.heap import return_freed_memory
 from dstrain.engine.layout import Layout
 from dstrain.engine.partitions import Names, Replicated
 from dstrain.engine.placement import place_part, refine_masters
+from dstrain.heap import return_freed_memory
 from dstrain.optim.optimizers import Part, optimizer_groups
 
 T = TypeVar("T")

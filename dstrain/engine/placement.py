@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from dstrain.distributed.parallel_dims import ParallelDims
-from dstrain.engine.heap import return_freed_memory
 from dstrain.engine.layout import Layout
 from dstrain.engine.partitions import Names, Replicated
 from dstrain.engine.sharded_build import fill
 from dstrain.errors import UserError
+from dstrain.heap import return_freed_memory
 
 FirstValues = dict[nn.Parameter, tuple[int, Tensor]]
 """For each parameter, the index of this rank's first element and its elements' initial values."""

@@ -15,13 +15,13 @@ from dstrain.data.images.base import ImageSet
 from dstrain.data.loader import BatchLayout
 from dstrain.distributed import ranks
 from dstrain.distributed.watchdog import JobMonitor
-from dstrain.engine.heap import keep_freed_memory
 from dstrain.engine.layout import Layout
 from dstrain.engine.parameters import freeze_parts
 from dstrain.engine.prepare import Preparation
 from dstrain.engine.sharded_build import fill, lacks_values, sharded_build
 from dstrain.engine.task_engine import TaskEngine
 from dstrain.errors import UserError
+from dstrain.heap import keep_freed_memory
 from dstrain.optim.optimizers import base_rate, parts_of
 from dstrain.optim.schedulers import Horizon, scheduler_target
 from dstrain.report.folder import RunFolder

@@ -21,11 +21,11 @@ from dstrain.distributed import ranks
 from dstrain.distributed.parallel_dims import ParallelDims
 from dstrain.distributed.watchdog import JobMonitor
 from dstrain.engine.agreement import OutOfMemoryEverywhereError
-from dstrain.engine.heap import keep_freed_memory
 from dstrain.engine.layout import Layout, resolve_layout
 from dstrain.engine.start import this_device
 from dstrain.engine.task_engine import TaskEngine
 from dstrain.errors import StopRequestedError, UserError
+from dstrain.heap import keep_freed_memory
 from dstrain.report.folder import RunFolder
 from dstrain.report.writer import MetricWriter, format_metrics, peak_memory
 from dstrain.solver.batches import for_inference, require_trainable
