@@ -6,7 +6,15 @@ import torch
 from support.operators import OPERATORS
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-SLOWEST = ["test_compiled", "test_processes", "test_resume", "test_parity", "test_launchers", "test_training"]
+SLOWEST = [
+    "test_compiled",
+    "test_processes",
+    "test_resume",
+    "test_parity",
+    "test_launchers",
+    "test_training",
+    "test_benchmarks",
+]
 
 
 def pytest_configure(config):

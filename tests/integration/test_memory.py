@@ -10,8 +10,6 @@ import torch
 from support import large, plain
 from support.launch import BIN, ROOT, STAGES, Case, config, distance, environment, run_cases
 
-from dstrain.config.sizes import read_size
-
 AWKWARD = {"target": "support.large.Awkward"}
 
 
@@ -23,7 +21,11 @@ def deep(stage, budget, **params):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("memory")
-    cases = {f"{budget}-{stage}": Case(deep(stage, budget)) for stage in STAGES for budget in ("none", "320KiB")}
+    cases = {
+        f"{budget}-{stage}": Case(deep(stage, budget), ["task.target=support.allocations.Measured"])
+        for stage in STAGES
+        for budget in ("none", "320KiB")
+    }
     for budget in ("none", "380KiB"):
         cases[f"uneven-{budget}"] = Case(deep("zero3", budget, uneven=True))
         cases[f"synced-{budget}"] = Case(deep("zero3_offload", budget), ["--sync_bn"])
@@ -37,12 +39,16 @@ def runs(tmp_path_factory):
     return run_cases(folder, 2, cases, seconds=200)
 
 
+def bytes_alive(run):
+    """On the rank that holds the most."""
+    return max(map(int, re.findall(r"<(\d+) bytes alive>", run.output)))
+
+
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_budget_changes_no_bit_of_weights_dropout_or_statistics(runs, stage):
-    run = runs[f"320KiB-{stage}"]
-    whole, held = map(read_size, re.search(r"Of (\S+) of activations, at most (\S+)", run.output).groups())
+def test_a_budget_is_kept_and_changes_no_bit_of_weights_dropout_or_statistics(runs, stage):
+    whole, held = (bytes_alive(runs[f"{budget}-{stage}"]) for budget in ("none", "320KiB"))
     assert held <= 320 * 1024 < whole / 2
-    assert distance(run.weights(), runs[f"none-{stage}"].weights()) == 0
+    assert distance(runs[f"320KiB-{stage}"].weights(), runs[f"none-{stage}"].weights()) == 0
 
 
 @pytest.mark.parametrize("case", ["uneven", "synced"])

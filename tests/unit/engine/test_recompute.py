@@ -8,10 +8,8 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from support.allocations import Alive
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from dstrain.engine.activations import Activations, Call
 from dstrain.engine.layout import Layout
@@ -21,25 +19,6 @@ from dstrain.engine.user_json import UserJson
 from dstrain.models.replknet import RepLKNet
 from dstrain.solver.planning.workload import measure
 from dstrain.tasks import Loss, Step, Task
-
-
-class Alive(TorchDispatchMode):
-    """The bytes that operators have allocated and that are still alive, by a count of its own."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes = {}
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        given = {StorageWeakRef(t.untyped_storage()) for t in tree_leaves([args, kwargs]) if torch.is_tensor(t)}
-        result = operator(*args, **(kwargs or {}))
-        for storage in (t.untyped_storage() for t in tree_leaves(result) if torch.is_tensor(t)):
-            if StorageWeakRef(storage) not in given:
-                self.sizes[StorageWeakRef(storage)] = storage.nbytes()
-        return result
-
-    def now(self):
-        return sum(size for storage, size in self.sizes.items() if not storage.expired())
 
 
 class Squares(Task):

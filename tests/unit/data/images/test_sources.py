@@ -87,7 +87,7 @@ def test_the_index_is_used_until_the_folder_changes(folder, monkeypatch):
     files = set(folder.rglob("*"))
     expected = named(ImageFolder(root=folder))
     with monkeypatch.context() as patch:
-        patch.setattr("dstrain.data.images.folder._scan", None)
+        patch.setattr("os.scandir", lambda path: pytest.fail(f"{path} was listed again"))
         assert named(ImageFolder(root=folder)) == expected
     (index,) = index_folder().iterdir()
     index.write_bytes(index.read_bytes()[:100])
