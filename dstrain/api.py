@@ -122,8 +122,11 @@ def load_model(run: str | Path, load_path: str | Path | None = None, *, trust_co
 
 def _request(flags: dict[str, Any]) -> tuple[Request, Overrides]:
     """Returns the request for these flags, and the overrides that other trainers' flags stand for."""
-    plain = {name: _plain(value) for name, value in flags.items() if value is not None}
+    plain = {name: _plain(value) for name, value in flags.items() if value is not None and value is not False}
     keywords, overrides = translate_keywords(plain)
+    keywords.pop("local_rank", None)  # a script may pass on what its launcher gave it
+    if keywords.get("num_gpus") == 1:
+        del keywords["num_gpus"]
     known = [field.name for field in fields(Request)]
     for name in keywords.keys() - known:
         if name in _LAUNCH_FLAGS:

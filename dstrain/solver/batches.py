@@ -20,6 +20,8 @@ def require_trainable(config: Config, dims: ParallelDims) -> None:
         raise UserError("solver: give max_epochs or max_iterations.")
     if solver.early_stopping and not loader.val:
         raise UserError("solver.early_stopping: needs a dataloader.val to judge by.")
+    if (solver.best_metric or "").startswith("ema_") and not solver.ema:
+        raise UserError(f"solver.best_metric: {solver.best_metric} needs solver.ema.")
     largest_micro_batch(loader, dims)
     for part in parts_of(solver).values():
         scheduler_target(part.key, part.settings)

@@ -149,7 +149,7 @@ def build_reporting(request: Request, trainer: Trainer, cleanup: ExitStack) -> d
 
 
 def _users_callbacks(config: Config) -> dict[str, Callback]:
-    """Named by their targets, so that each finds its saved state again when others are added or removed."""
+    """Each is named by its target, under which its state is saved. Those of one class are numbered in their order."""
     callbacks: dict[str, Callback] = {}
     for number, given in enumerate(config.callbacks):
         if not isinstance(callback := resolve(f"callbacks.{number}", given, {}).build(), Callback):

@@ -52,7 +52,8 @@ def _restore_trainer(trainer: Trainer, saved: dict[str, Any], comparable: bool, 
     """`comparable` tells whether the scores so far can be compared with new ones."""
     trainer.state = state = TypeAdapter(TrainState).validate_python(saved["progress"])
     state.best_metrics = state.best_metrics if comparable else {}
-    state.stopped_early &= not accept_changes
+    if accept_changes and state.evaluated_step == state.step:  # an interrupted stop is completed first
+        state.stopped_early = False
     if state.stopped_early:
         log.info("This run was stopped early, and so it is finished. With --accept_changes it goes on.")
     trainer.saved_position = state.position

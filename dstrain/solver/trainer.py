@@ -41,10 +41,13 @@ class Trainer:
     """Whether a signal has reached any rank."""
     save_requested: bool = False
     """Set it on any rank to have a checkpoint after the next update."""
+    save_due: bool = False
+    """Whether any rank had requested a checkpoint by the last update. All ranks agree on it."""
     saved_position: tuple[int, int, bool] = TrainState().position
     """That of the newest checkpoint."""
     _unread: list[tuple[dict[str, Tensor], StepResult]] = field(default_factory=list)
     _is_first_update: bool = True
+    _has_ended: bool = False
     _clock: float = 0.0
 
     def train(self) -> None:
@@ -60,6 +63,7 @@ class Trainer:
                 self.notify("on_update_end")
         except StopRequestedError:  # a signal came during an evaluation, or during a task's own long work
             self.interrupted = True
+        self._has_ended = True
         self.read_results()
         for callback in reversed(self.callbacks.values()):
             callback.on_train_end(self)
@@ -86,7 +90,8 @@ class Trainer:
         totals = wait_for_flags()
 
         self.state.step += 1
-        self.interrupted, self.save_requested = totals["stop"] > 0 and not self.finished, totals["save"] > 0
+        self.interrupted = totals["stop"] > 0 and not self.finished
+        self.save_due, self.save_requested = totals["save"] > 0, False
         if totals["unreadable"]:
             self.loaders.report_unreadable(update.unreadable, self.state)
         self.job.tick()
@@ -102,7 +107,8 @@ class Trainer:
 
     def stop(self) -> None:
         """Finishes the run early, with an evaluation and its final weights. All ranks must call this alike."""
-        self.state.stopped_early, self.interrupted = True, False
+        if not (self.finished or self._has_ended):
+            self.state.stopped_early, self.interrupted = True, False
 
     def every(self, updates: int) -> bool:
         """Whether a multiple of `updates` has just been reached, or the run's end."""

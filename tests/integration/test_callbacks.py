@@ -41,6 +41,9 @@ def runs(tmp_path_factory):
         "interrupted": Case(never_enough, resume, {"FAULT": "SIGTERM 1 update 5"}, "resumed"),
         "resumed": Case(never_enough, resume),
         "again": Case(never_enough, resume, folder="resumed"),
+        "stopped": Case(never_enough, folder="continued"),
+        "continued": Case(never_enough, [*resume, "--accept_changes"]),
+        "asking": Case(config("zero2", callbacks=["support.zoo.SavingOnRequest"], solver__save_iterations=100)),
         "no-validation": Case(config(solver__early_stopping={})),
         "no-callback": Case(config(callbacks=["support.zoo.Net"])),
     }
@@ -58,6 +61,14 @@ def test_patience_outlasts_a_resume_and_a_stopped_run_stays_finished(runs):
     assert runs["interrupted"].status == 143
     assert runs["again"].status == 0 and runs["again"].summary["step"] == 8
     assert [row["step"] for row in runs["again"].rows("val")] == [2, 4, 6, 8]
+
+
+def test_a_run_that_is_told_to_go_on_has_its_patience_again(runs):
+    assert runs["continued"].summary["step"] == 14
+
+
+def test_one_rank_may_ask_for_a_checkpoint(runs):
+    assert (runs["asking"].status, runs["asking"].steps) == (0, [3, 6])
 
 
 @pytest.mark.parametrize(

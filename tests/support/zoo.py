@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from dstrain import Callback
 from dstrain.tasks import Loss, Pass, Task
 from dstrain.tasks.classification import Classification
 
@@ -230,3 +231,12 @@ class Stray(Classification):
 def pointwise_net():
     layers = [nn.Conv2d(3, 4, 1), nn.Tanh(), nn.Flatten(), nn.Linear(144, 7)]
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+class SavingOnRequest(Callback):
+    def on_update_end(self, trainer):
+        if trainer.rank == 1 and trainer.state.step == 2:
+            trainer.save_requested = True
+
+    def state_dict(self):
+        return {"value": np.float32(1)}

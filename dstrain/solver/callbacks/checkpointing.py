@@ -34,12 +34,13 @@ class Checkpointing(Callback):
     def on_update_end(self, trainer: Trainer) -> None:
         solver, state = trainer.config.solver, trainer.state
         self._saver.check()
-        is_due = trainer.every(solver.save_iterations or trainer.loaders.steps_per_epoch) or trainer.save_requested
+        is_due = trainer.every(solver.save_iterations or trainer.loaders.steps_per_epoch) or trainer.save_due
         if is_due or state.step == state.best_step:
             with trainer.paused():
                 # Amid skipped updates, a new checkpoint would only push out one from before the trouble.
-                trainer.save_requested = bool(state.skipped_in_a_row) and state.step != state.best_step
-                if not trainer.save_requested:
+                if state.skipped_in_a_row and state.step != state.best_step:
+                    trainer.save_requested = True
+                else:
                     self.save(trainer)
         trainer.save_requested |= not solver.save_iterations and time.monotonic() - self._saved_at > SAVE_SECONDS
 
@@ -79,10 +80,16 @@ def _callback_states(trainer: Trainer) -> dict[str, Any]:
     states = {}
     for name, callback in trainer.callbacks.items():
         try:
-            states[name] = json.loads(json.dumps(callback.state_dict()))
+            states[name] = json.loads(json.dumps(callback.state_dict(), default=_as_list))
         except (TypeError, ValueError) as error:
             raise UserError(f"callbacks: the state_dict() of {name} must be JSON: {error}.") from None
     return {name: state for name, state in states.items() if state}
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):  # as tensors and NumPy's values have
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return value.tolist()
 
 
 def _prune_and_export_best(trainer: Trainer, step: int, best_step: int | None) -> None:

@@ -67,6 +67,7 @@ class EarlyStopping(Callback):
         if self._waited >= self._settings.patience and not trainer.finished:
             log.info(f"The last {self._waited} evaluations brought no improvement, so the run stops early.")
             trainer.stop()
+            self._waited = 0  # a run that is told to go on has its whole patience again
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best, "waited": self._waited}
