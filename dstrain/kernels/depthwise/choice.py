@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import torch
 
-from dstrain.kernels.depthwise import direct, spectral, toeplitz
+from dstrain.kernels.depthwise import direct, spectral, strips, toeplitz
 from dstrain.kernels.depthwise.measuring import measured
 from dstrain.kernels.depthwise.problem import Choice, Cost, Problem
 
@@ -58,5 +58,5 @@ def _cheapest(problem: Problem) -> Choice:
     methods = (direct, spectral, toeplitz)
     return Choice(
         convolve=min(methods, key=lambda method: nanoseconds(method.convolve_cost(problem))),
-        weight_gradient=min(methods, key=lambda method: nanoseconds(method.weight_gradient_cost(problem))),
+        weight_gradient=min((*methods, strips), key=lambda method: nanoseconds(method.weight_gradient_cost(problem))),
     )

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from dstrain.kernels.depthwise import choice, direct, function, measuring, planar, problem, spectral, toeplitz
+from dstrain.kernels.depthwise import choice, direct, function, measuring, planar, problem, spectral, strips, toeplitz
 from dstrain.kernels.depthwise.choice import choose
 from dstrain.kernels.depthwise.problem import Choice, Problem
 from dstrain.models.replknet import RepLKNet
@@ -26,6 +26,7 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 CHOICES = {
     "direct": Choice(direct, direct),
     "planar": Choice(planar, planar),
+    "strips": Choice(direct, strips),
     "spectral": Choice(spectral, spectral),
     "toeplitz": Choice(toeplitz, toeplitz),
 }
