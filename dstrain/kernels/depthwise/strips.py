@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from dstrain.kernels.depthwise.direct import WIDEST_WEIGHT_GRADIENT
-from dstrain.kernels.depthwise.problem import Problem, Cost
+from dstrain.kernels.depthwise.problem import Cost, Problem
 
 
 def weight_gradient(x: Tensor, grad: Tensor, problem: Problem) -> Tensor:
