@@ -12,6 +12,7 @@ from dstrain.cli import inspect
 
 def test_inspect_shows_what_is_learned(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("dstrain.report.console.start_logging", lambda quiet: None)
+    monkeypatch.setattr("dstrain.report.console.LOGGER.handlers", [])  # an earlier test may have left some
     monkeypatch.setattr(inspect, "add_cwd_to_path", lambda: None)
 
     def printed(file, *arguments):
