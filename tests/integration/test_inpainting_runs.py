@@ -12,11 +12,9 @@ import yaml
 from PIL import Image
 from safetensors.torch import save_file
 from support import inpainting as plain
-from support.launch import ROOT, STAGES, Case, config, distance, run_cases
+from support.launch import ROOT, STAGES, Case, config, distance, run_cases, whole_state
 
-from dstrain.checkpoint.location import Location
 from dstrain.checkpoint.manifest import WEIGHTS
-from dstrain.checkpoint.reader import Checkpoint
 from dstrain.inference.prediction import predict
 from dstrain.models.put.codec import PatchCodec
 
@@ -81,17 +79,10 @@ def demo(name, *overrides):
     return Case(tree, ["solver.max_iterations=2", "dataloader.val=null", *overrides])
 
 
-def whole_state(run, step=STEPS):
-    assert run.status == 0, run.error
-    checkpoint = Checkpoint(Location.parse(run.folder / f"checkpoint/step_{step}"))
-    state = {name: torch.empty(shape, dtype=checkpoint.dtype(name)) for name, shape in checkpoint.shapes.items()}
-    for name, tensor in state.items():
-        checkpoint.read_into(name, 0, tensor.view(-1))
-    return state
-
-
 def weights_of(run):
-    return {name.removeprefix(WEIGHTS): value for name, value in whole_state(run).items() if name.startswith(WEIGHTS)}
+    return {
+        name.removeprefix(WEIGHTS): value for name, value in whole_state(run, STEPS).items() if name.startswith(WEIGHTS)
+    }
 
 
 def write_start(folder):
@@ -166,7 +157,7 @@ def test_stage_two_learns_what_a_plain_loop_does(runs, start):
 def test_a_resumed_run_is_the_same_bit_for_bit(runs, name):
     whole, resumed = runs[f"{name}-whole"], runs[f"{name}-resumed"]
     assert "Resumed from" in resumed.output
-    assert distance(whole_state(resumed), whole_state(whole)) == 0
+    assert distance(whole_state(resumed, STEPS), whole_state(whole, STEPS)) == 0
     assert resumed.summary["metrics"] == whole.summary["metrics"]
 
 

@@ -17,6 +17,7 @@ import yaml
 from safetensors.torch import load_file
 
 from dstrain.checkpoint.location import Location
+from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.weights import open_weights
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -202,3 +203,13 @@ def read_all(path):
 def distance(first, second):
     assert first.keys() == second.keys()
     return torch.stack([(first[name].double() - second[name].double()).abs().max() for name in first]).max().item()
+
+
+def whole_state(run, step):
+    """Every tensor of a run's checkpoint, by its stored name."""
+    assert run.status == 0, run.error
+    checkpoint = Checkpoint(Location.parse(run.folder / f"checkpoint/step_{step}"))
+    state = {name: torch.empty(shape, dtype=checkpoint.dtype(name)) for name, shape in checkpoint.shapes.items()}
+    for name, tensor in state.items():
+        checkpoint.read_into(name, 0, tensor.view(-1))
+    return state

@@ -9,13 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dstrain.checkpoint.location import Location
-from dstrain.checkpoint.reader import Checkpoint
 from dstrain.config.loading import finish_config
 from dstrain.data.loader import BatchLayout, TrainLoader
 from dstrain.solver.task_and_data import build_task_and_data
 from dstrain.tasks import TASKS
-from support.launch import OPTIMIZERS, config
+from support.launch import OPTIMIZERS, config, whole_state
 from support.zoo import rank
 
 AUGMENT = {"crop_scale": [0.4, 1], "flip": 0.5, "color_jitter": {"contrast": 0.4, "hue": 0.1}}
@@ -96,12 +94,7 @@ def updates(data, count=STEPS, batch=8, micro=8):
 
 
 def saved_state(run, step=STEPS):
-    assert run.status == 0, run.error
-    checkpoint = Checkpoint(Location.parse(run.folder / f"checkpoint/step_{step}"))
-    state = {name: torch.empty(shape, dtype=checkpoint.dtype(name)) for name, shape in checkpoint.shapes.items()}
-    for name, tensor in state.items():
-        checkpoint.read_into(name, 0, tensor.view(-1))
-    return {name.removeprefix("weights/"): tensor for name, tensor in state.items()}
+    return {name.removeprefix("weights/"): tensor for name, tensor in whole_state(run, step).items()}
 
 
 def info_nce(query, positive, negatives, temperature):
